@@ -1,0 +1,55 @@
+"""A Module as a function of its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from fpar._torch.modules import call_on_shell
+
+
+def functional(module: nn.Module, method: str = "forward") -> Callable[..., Any]:
+    """Return `f(params, *args, **kwargs)`, which runs `module` with `params` in place of its own.
+
+    >>> import torch
+    >>> f = functional(nn.Linear(2, 1, bias=False))
+    >>> f({"weight": torch.tensor([[1.0, 2.0]])}, torch.ones(2))
+    tensor([3.])
+
+    It is `torch.func.functional_call` for any method, and it never swaps tensors into `module`, so
+    threads may share it. `params` maps names, as in `named_parameters()` and `named_buffers()`, to
+    tensors; it may be a sequence of such dicts. What it leaves out is taken from `module`.
+
+    Args:
+        module: Read at each call, so a later `eval()` or a new layer takes effect.
+        method: The method to run, such as `"generate"`. `"forward"` runs the hooks too.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"functional: module must be an nn.Module, not {type(module).__name__}.")
+    if not isinstance(method, str):
+        raise TypeError(f"functional: method must be a name such as 'forward', not {method!r}.")
+    if not callable(getattr(module, method, None)):
+        raise ValueError(f"functional: {type(module).__name__} has no method {method!r}.")
+
+    def call(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = params if isinstance(params, dict) else _merge(params)
+        return call_on_shell(module, given, method, args, kwargs)
+
+    return call
+
+
+def _merge(params: Any) -> dict[str, Any]:
+    groups = params if isinstance(params, Sequence) else [params]
+    merged: dict[str, Any] = {}
+    for group in groups:
+        if not isinstance(group, Mapping):
+            raise TypeError(
+                "functional: params comes first, and must be a dict of tensors by name or a "
+                f"sequence of them, not {type(group).__name__}. Try dict(module.named_parameters())."
+            )
+        if repeated := [name for name in group if name in merged]:
+            raise ValueError(f"functional: {repeated} are in more than one dict of params.")
+        merged.update(group)
+    return merged

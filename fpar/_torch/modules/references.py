@@ -1,0 +1,235 @@
+"""Pointing closures, bound methods, containers and helper objects at other objects."""
+
+from __future__ import annotations
+
+import copy
+import dis
+import enum
+import functools
+import gc
+import logging
+import os
+import weakref
+from collections import deque
+from collections.abc import Collection, Iterable
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    NoneType,
+)
+from typing import Any
+
+import torch
+
+ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+CONTAINERS = (list, dict, set, deque)
+LONG = 256  # Past this many items, a container that starts with plain data is taken for a table.
+
+_INERT = (type, ModuleType, torch.Tensor, enum.Enum, logging.Logger, CodeType)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+
+class References:
+    """What `roots` refer to, and copies of those objects that lead to a key of `swaps`.
+
+    `swaps` maps an object's id to its replacement, and gains each copy that is made.
+    """
+
+    def __init__(self, roots: Iterable[Any], swaps: dict[int, Any]) -> None:
+        self.swaps = swaps
+        self.copies: list[tuple[Any, Any]] = []
+        self._parts: dict[int, list[Any]] = {}
+        holders: dict[int, list[int]] = {}
+        self.objects: dict[int, Any] = {}
+        pending = list(roots)
+        while pending:
+            value = pending.pop()
+            if (key := id(value)) not in self._parts and key not in swaps:
+                self.objects[key] = value
+                self._parts[key] = found = [p for p in parts(value) if type(p) not in ATOMS]
+                pending += found
+                for part in found:
+                    holders.setdefault(id(part), []).append(key)
+        self._stale: set[int] = set()
+        keys = [key for key in holders if key in swaps]
+        while keys:
+            fresh = set(holders.get(keys.pop(), ())) - self._stale
+            self._stale |= fresh
+            keys += fresh
+
+    def reachable(self, root: Any, stop: Collection[int]) -> Iterable[Any]:
+        """`root` and all that it leads to, short of the ids in `stop`."""
+        seen, pending = set(), [root]
+        while pending:
+            value = pending.pop()
+            if id(value) not in seen and id(value) not in stop:
+                seen.add(id(value))
+                pending += self._parts.get(id(value), ())
+                yield value
+
+    def redirect(self, value: Any) -> Any:
+        """`value` itself, unless it leads to something that is replaced."""
+        key = id(value)
+        if key not in self.swaps and key in self._stale:
+            self.swaps[key] = self._copy(value)
+        return self.swaps.get(key, value)
+
+    def _copy(self, old: Any) -> Any:
+        redirect = self.redirect
+        if type(old) in weakref.ProxyTypes:
+            return weakref.proxy(redirect(parts(old)[0]))
+        if isinstance(old, weakref.WeakMethod):
+            return weakref.WeakMethod(redirect(old()))
+        if isinstance(old, weakref.ref):
+            return weakref.ref(redirect(old()))
+        if isinstance(old, MethodType):
+            return MethodType(redirect(old.__func__), redirect(old.__self__))
+        if isinstance(old, (tuple, frozenset)):
+            return getattr(old, "_make", type(old))(map(redirect, old))
+        if isinstance(old, FunctionType):
+            return self._copy_function(old)
+        # The rest can be part of a cycle, so each is recorded before it is filled.
+        new: Any
+        if isinstance(old, CellType):
+            new = self.swaps[id(old)] = CellType()
+            new.cell_contents = redirect(old.cell_contents)
+        elif isinstance(old, functools.partial):
+            new = self.swaps[id(old)] = copy.copy(old)
+            keywords, names = ({k: redirect(d[k]) for k in d} for d in (old.keywords, vars(old)))
+            new.__setstate__((redirect(old.func), tuple(map(redirect, old.args)), keywords, names))
+        elif isinstance(old, CONTAINERS):
+            new = self.swaps[id(old)] = copy.copy(old)
+            refill(new, self.redirect_items(old))
+            self.copies.append((old, new))
+        else:
+            new = self.swaps[id(old)] = _blank(old)
+            vars(new).update({name: redirect(value) for name, value in vars(old).copy().items()})
+            self.copies.append((vars(old), vars(new)))
+        return new
+
+    def redirect_items(self, container: Any) -> Any:
+        if isinstance(container, dict):
+            return {self.redirect(k): self.redirect(v) for k, v in list(container.items())}
+        return [self.redirect(item) for item in list(container)]
+
+    def _copy_function(self, old: FunctionType) -> FunctionType:
+        scope = old.__globals__
+        keys = {name: id(scope[name]) for name in _global_names(old.__code__) if name in scope}
+        stale = [name for name, key in keys.items() if key in self._stale or key in self.swaps]
+        if stale:
+            scope = scope.copy()
+        closure = old.__closure__ and tuple(map(self.redirect, old.__closure__))
+        new = self.swaps[id(old)] = FunctionType(old.__code__, scope, old.__name__, None, closure)
+        scope.update({name: self.redirect(scope[name]) for name in stale})
+        new.__defaults__ = old.__defaults__ and tuple(map(self.redirect, old.__defaults__))
+        new.__kwdefaults__ = old.__kwdefaults__ and self.redirect_items(old.__kwdefaults__)
+        vars(new).update(self.redirect_items(vars(old)))
+        return new
+
+
+def parts(value: Any) -> list[Any]:
+    """The objects through which `value` could reach a Module."""
+    kind = type(value)
+    if kind is CellType:
+        return gc.get_referents(value)
+    if kind in weakref.ProxyTypes:
+        try:
+            return [value.__init__.__self__]
+        except ReferenceError:
+            return []
+    if kind is FunctionType:
+        scope = value.__globals__
+        return [
+            *(value.__closure__ or ()),
+            *(value.__defaults__ or ()),
+            *(value.__kwdefaults__ or {}).values(),
+            *vars(value).values(),
+            *(scope[name] for name in _global_names(value.__code__) if name in scope),
+        ]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if issubclass(kind, (tuple, frozenset, *CONTAINERS)):
+        return [] if is_table(value) else items(value)
+    if issubclass(kind, functools.partial):
+        return [value.func, *value.args, *value.keywords.values(), *vars(value).values()]
+    if issubclass(kind, weakref.ref):
+        return [value()]
+    if _is_inert(kind):
+        return []
+    if kind.__dictoffset__:
+        return list(vars(value).values())
+    return gc.get_referents(value) if hasattr(kind, "__slots__") else []
+
+
+def may_assign(value: Any) -> bool:
+    """Whether `value` is a place to leave a result, or a function that assigns to outer names."""
+    kind = type(value)
+    if kind is FunctionType:
+        return _assigns_outer_names(value.__code__)
+    if kind is BuiltinFunctionType:
+        return isinstance(value.__self__, CONTAINERS)
+    if issubclass(kind, (*CONTAINERS, torch.Tensor)):
+        return True
+    holds_state = bool(kind.__dictoffset__) or hasattr(kind, "__slots__")
+    return holds_state and not (_is_inert(kind) or issubclass(kind, functools.partial))
+
+
+def _is_inert(kind: type) -> bool:
+    # The compiler's contexts lead to all of its caches.
+    return issubclass(kind, _INERT) or (
+        kind.__module__.startswith("torch._") and not issubclass(kind, torch.nn.Module)
+    )
+
+
+def is_table(container: Any) -> bool:
+    """Whether this is a vocabulary or a data set, too long to search on every call."""
+    if len(container) <= LONG:
+        return False
+    first = next(iter(container.values() if isinstance(container, dict) else container))
+    return not any(map(callable, items(first) if isinstance(first, (tuple, list)) else [first]))
+
+
+def items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def refill(container: Any, content: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, (dict, set)) else container.extend)(content)
+
+
+def _blank(old: Any) -> Any:
+    kind = type(old)
+    if kind.__dictoffset__ and not any(vars(base).get("__slots__") for base in kind.__mro__):
+        try:
+            return object.__new__(kind)
+        except TypeError:  # Implemented in C.
+            pass
+    raise TypeError(
+        f"functional_call: the Module refers to itself through a {kind.__qualname__}, which fpar "
+        "cannot copy, so it would use its own weights and not the given ones. Reach submodules "
+        "through `self`, a function or an ordinary object."
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> frozenset[str]:
+    """The globals that the user's code may read. A library's globals do not hold their Module."""
+    if "-packages" in code.co_filename or code.co_filename.startswith(_STANDARD_LIBRARY):
+        return frozenset()
+    inner = (_global_names(c) for c in code.co_consts if isinstance(c, CodeType))
+    names = (op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL"))
+    return frozenset(names).union(*inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigns_outer_names(code: CodeType) -> bool:
+    return any(
+        op.opname == "STORE_GLOBAL"
+        or (op.opname == "STORE_DEREF" and op.argval in code.co_freevars)
+        for op in dis.get_instructions(code)
+    )
