@@ -1,0 +1,21 @@
+"""Random generators that are private to a lane.
+
+torch's default generators are global, so lanes that share one draw in whatever order they happen
+to run. `random_ops` steers each draw to the lane's own, and `random_state` each save and restore.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from . import random_ops, random_state
+from .random_seeds import Seeds
+
+__all__ = ["Seeds", "install"]
+
+
+@functools.cache
+def install() -> None:
+    """Register the kernels and patches. They act only inside `Seeds.lane`."""
+    random_ops.install()
+    random_state.install()

@@ -1,0 +1,138 @@
+"""One seed for each call, and from it a generator for each lane and device."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo import eval_frame
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+CPU = torch.device("cpu")
+
+
+def _choose_key() -> DispatchKey:
+    # The key must rank below Python's: a dispatch mode runs its ops with all higher keys off, and
+    # a tracer would bake the lane's generator into its graph. Only two keys do. Fake is reserved
+    # and so far unused. BackendSelect is on everywhere, so draws outside lanes pay a Python call.
+    fake = torch._C._dispatch_key_parse("Fake")
+    return DispatchKey.BackendSelect if torch._C._dispatch_has_backend_fallback(fake) else fake
+
+
+KEY = _choose_key()
+
+
+def never_compiled(fn: F) -> F:
+    """Keep dynamo out of `fn` and its callees, without the second it takes to import dynamo."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(fn.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return fn
+
+
+class _Current(threading.local):
+    generators: Generators | None = None
+
+
+current = _Current()
+
+
+class Seeds:
+    """The seed of one call's lanes, taken from the caller's generator only if a lane draws."""
+
+    __slots__ = ("_base", "_caller", "_lock", "drawn")
+
+    def __init__(self) -> None:
+        self._caller = current.generators
+        self._lock = threading.Lock()
+        self._base: int | None = None
+        self.drawn = False
+
+    def lane(self, index: int) -> Generators:
+        return Generators(self, index)
+
+    def base(self) -> int:
+        """The seed that `settle` draws, read ahead without advancing the caller's generator."""
+        with self._lock:
+            if self._base is None:
+                self._base = _draw_seed(self._source().clone_state())
+            return self._base
+
+    def settle(self) -> None:
+        """Advance the caller's generator, once, so that its next call draws other numbers."""
+        with self._lock:
+            if self.drawn:
+                return
+            if self._caller is not None:
+                self._caller.seeds.settle()
+            seed = _draw_seed(self._source())
+            if self._base is None:
+                self._base = seed
+            self.drawn = True
+
+    def _source(self) -> torch.Generator:
+        return torch.default_generator if self._caller is None else self._caller.on(CPU)
+
+
+class Generators:
+    """A lane's generators. While this is entered, they are the thread's defaults."""
+
+    __slots__ = ("_index", "_key", "_made", "_outer", "_reseeded", "seeds")
+
+    def __init__(self, seeds: Seeds, index: int) -> None:
+        self.seeds = seeds
+        self._index = index
+        self._made: dict[torch.device, torch.Generator] = {}
+        self._reseeded: int | None = None
+
+    def __enter__(self) -> None:
+        self._outer, current.generators = current.generators, self
+        self._key = torch._C._IncludeDispatchKeyGuard(KEY)
+        self._key.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._key.__exit__(None, None, None)
+        current.generators = self._outer
+
+    def on(self, device: torch.device) -> torch.Generator:
+        """The generator for `device`, to read or set its state."""
+        if device not in self._made:
+            self._made[device] = torch.Generator(device).manual_seed(self._first_seed(device))
+        return self._made[device]
+
+    def drawing_on(self, device: torch.device) -> torch.Generator:
+        """The generator for `device`, to draw from."""
+        if not self.seeds.drawn:
+            self.seeds.settle()
+        return self.on(device)
+
+    def seed_accelerators(self, seed: int) -> None:
+        self._reseeded = seed
+        for device, generator in list(self._made.items()):
+            if device != CPU:
+                generator.manual_seed(seed)
+
+    def _first_seed(self, device: torch.device) -> int:
+        if device == CPU:
+            return _mix(self.seeds.base(), self._index)
+        if self._reseeded is not None:
+            return self._reseeded
+        return _mix(_mix(self.seeds.base(), self._index), device.index)
+
+
+def _draw_seed(generator: torch.Generator) -> int:
+    # With no other key on, no transform, dispatch mode or lane sees the draw.
+    plain, none = DispatchKeySet(DispatchKey.BackendSelect), DispatchKeySet(DispatchKey.Undefined)
+    with torch._C.DisableTorchFunction(), torch._C._ForceDispatchKeyGuard(plain, none):
+        return int(torch.empty((), dtype=torch.int64, device=CPU).random_(generator=generator))
+
+
+def _mix(seed: int, index: int) -> int:
+    """Output number `index` of SplitMix64."""
+    z = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
