@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import weakref
-from collections.abc import Collection
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -37,9 +37,14 @@ def record_owners() -> None:
     RemovableHandle.__init__ = __init__  # type: ignore[method-assign]
 
 
-def is_visible(hook_id: int) -> bool:
-    owner = _owners.get(hook_id)
-    return owner is None or here.lane is None or id(owner) in _lineage.get(_NOBODY)
+def visible(table: dict[int, Any]) -> dict[int, Any]:
+    """A copy of a table of hooks, without those that other lanes registered."""
+    mine = _lineage.get(_NOBODY)
+    return OrderedDict(
+        (key, hook)
+        for key, hook in list(table.items())
+        if (owner := _owners.get(key)) is None or here.lane is None or id(owner) in mine
+    )
 
 
 def derived_weight(hook: Any) -> str | None:
@@ -49,14 +54,12 @@ def derived_weight(hook: Any) -> str | None:
     return hook._tensor_name if isinstance(hook, BasePruningMethod) else None
 
 
-def guard_stores(
-    lane: Any, hooks: list[Any], references: References, private: Collection[int]
-) -> None:
+def guard_stores(lane: Any, hooks: list[Any], references: References) -> None:
     """Take turns if a hook can store outside the Module, where the lane's function may read it."""
-    reached = {id(v): v for hook in hooks for v in references.reachable(hook, private)}
-    if not any(map(may_assign, reached.values())):
+    reached = references.reachable(hooks)
+    if not any(map(may_assign, reached)):
         return
-    lists = [references.redirect(v) for v in reached.values() if type(v) is list]
+    lists = [references.redirect(v) for v in reached if type(v) is list]
     lengths = [len(store) for store in lists]
     lane.take_turns()
     # The lane sees only what it appended, and the caller sees what all of them did.

@@ -11,7 +11,7 @@ import logging
 import os
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -61,15 +61,15 @@ class References:
             self._stale |= fresh
             keys += fresh
 
-    def reachable(self, root: Any, stop: Collection[int]) -> Iterable[Any]:
-        """`root` and all that it leads to, short of the ids in `stop`."""
-        seen, pending = set(), [root]
+    def reachable(self, roots: Iterable[Any]) -> list[Any]:
+        """`roots` and all that they lead to, short of what `swaps` first held."""
+        found, pending = {}, list(roots)
         while pending:
             value = pending.pop()
-            if id(value) not in seen and id(value) not in stop:
-                seen.add(id(value))
-                pending += self._parts.get(id(value), ())
-                yield value
+            if (key := id(value)) not in found and key in self._parts:
+                found[key] = value
+                pending += self._parts[key]
+        return list(found.values())
 
     def redirect(self, value: Any) -> Any:
         """`value` itself, unless it leads to something that is replaced."""
