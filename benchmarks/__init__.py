@@ -1,0 +1,1 @@
+"""fpar against the other ways to take a step. Run `python -m benchmarks --help`."""

@@ -1,0 +1,60 @@
+"""The README's chart: each contender's training speed against plain torch."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from benchmarks.results import Results
+
+INK = "#777f89"  # Equally legible on white and near-black pages.
+BARS = {
+    "fpar": ("fpar.grad_and_value", "#2f81f7"),
+    "ddp": ("DistributedDataParallel", "#d98a1f"),
+    "torch.func": ("torch.func.grad", "#9aa3ad"),
+}
+LABELS = {
+    "tiny-mlp": "Tiny MLP",
+    "medium-mlp": "Medium MLP",
+    "wide-mlp": "Wide MLP",
+    "cnn": "CNN",
+    "transformer": "Transformer",
+    "distilgpt2": "distilgpt2",
+}
+STYLE = {
+    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color"), INK),
+    "font.size": 11,
+    "svg.hashsalt": "fpar",  # The same results give the same file.
+}
+
+
+@matplotlib.rc_context(STYLE)
+def draw(results: Results, path: Path) -> None:
+    names = [n for n in LABELS if results.ratio("training", "default", n, "plain", "fpar")]
+    if not names:
+        raise SystemExit("No training results to draw: run `python -m benchmarks` first.")
+    figure = Figure(figsize=(8.5, 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.28
+    for offset, (contender, (label, color)) in enumerate(BARS.items(), -1):
+        speeds = {
+            index + offset * width: speed
+            for index, name in enumerate(names)
+            if (speed := results.ratio("training", "default", name, "plain", contender))
+        }
+        if not speeds:
+            continue
+        heights = [speed.median for speed in speeds.values()]
+        axes.bar(list(speeds), heights, width * 0.92, color=color, label=label)
+        for x, speed in speeds.items():
+            axes.vlines(x, speed.low, speed.high, INK, linewidth=1.2)
+            weight = "bold" if contender == "fpar" else "normal"
+            # Inside the bar's foot, where neither a whisker nor the line at 1 can cross it.
+            axes.text(x, 0.03, f"{speed.median:.2f}", ha="center", size=8.5, c="k", weight=weight)
+    axes.axhline(1, color=INK, linestyle="--", linewidth=1, label="plain torch, all cores")
+    axes.set_xticks(range(len(names)), [LABELS[name] for name in names])
+    axes.set_yticks([])
+    axes.set_ylabel("Training speed (higher is faster)")
+    axes.tick_params(length=0, pad=6)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=10)
+    figure.savefig(path, transparent=True, metadata={"Date": None})

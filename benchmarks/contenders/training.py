@@ -1,0 +1,113 @@
+"""Ways to take a training step: the gradient of the batch's mean loss, then SGD."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import fpar
+from benchmarks.workers import CORES, Run
+from benchmarks.workloads import LEARNING_RATE, Params, Workload, load
+
+
+def training(work: Workload, backward: Callable[[], object], *, optimize: bool = True) -> Run:
+    """A step around `backward`, which fills in each parameter's `.grad`."""
+    optimizer = torch.optim.SGD(work.model.parameters(), LEARNING_RATE)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        backward()
+        if optimize:
+            optimizer.step()
+
+    def answer() -> list[Tensor | None]:
+        work.model.eval()  # Turns dropout off.
+        backward()
+        work.model.train()
+        return [p.grad for p in work.model.parameters()]
+
+    return Run(step, answer)
+
+
+def functional_training(
+    work: Workload, gradient: Callable[[Params], Params], *, optimize: bool = True
+) -> Run:
+    params, detached = work.params, work.detached
+
+    def backward() -> None:
+        for name, grad in gradient(detached).items():
+            params[name].grad = grad
+
+    return training(work, backward, optimize=optimize)
+
+
+def plain(name: str) -> Run:
+    work = load(name)
+    return training(work, lambda: work.loss(work.model, work.batch).backward())
+
+
+def torch_func(name: str) -> Run:
+    work = load(name)
+    gradient = torch.func.grad(work.functional_loss)
+    return functional_training(work, lambda params: gradient(params, work.batch))
+
+
+def limit(name: str) -> Run:
+    """The gradient of one lane's share, alone on one core."""
+    torch.set_num_threads(1)
+    work = load(name)
+    share = work.share(0, CORES)
+    return Run(training(work, lambda: work.loss(work.model, share).backward(), optimize=False).step)
+
+
+def ddp(name: str) -> Run:
+    work = load(name)
+    model = DistributedDataParallel(work.model, gradient_as_bucket_view=True)
+    share = work.share(dist.get_rank(), CORES)
+    return training(work, lambda: work.loss(model, share).backward())
+
+
+def lanes(work: Workload, *, optimize: bool = True, **options: Any) -> Run:
+    step = fpar.grad_and_value(work.functional_loss, devices=fpar.devices("cpu", CORES), **options)
+    return functional_training(work, lambda params: step(params, work.batch)[0], optimize=optimize)
+
+
+def grad_and_value(name: str) -> Run:
+    return lanes(load(name))
+
+
+def gradient_only(name: str) -> Run:
+    """`grad_and_value` without the optimizer, to set against `limit`."""
+    return lanes(load(name), optimize=False)
+
+
+def micro_batches(name: str) -> Run:
+    """`grad_and_value` with each lane's share in two pieces."""
+    work = load(name)
+    return lanes(work, micro_batch=max(1, len(work.batch[0]) // (2 * CORES)))
+
+
+def data_parallel(name: str) -> Run:
+    work = load(name)
+    params, devices = work.params, fpar.devices("cpu", CORES)
+
+    def backward() -> None:
+        loss = fpar.data_parallel(
+            work.functional_loss, params, work.batch, devices, out_dims="mean"
+        )
+        loss.backward()
+
+    return training(work, backward)
+
+
+def processes(name: str) -> Run:
+    """`grad_and_value` on Gloo. As under DDP, each process holds only its own rows."""
+    distributed = import_module("fpar.distributed")
+    work = load(name)
+    step = fpar.grad_and_value(work.functional_loss, devices=distributed.init())
+    share = work.share(dist.get_rank(), CORES)
+    return functional_training(work, lambda params: step(params, distributed.local(share))[0])
