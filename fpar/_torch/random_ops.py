@@ -29,7 +29,7 @@ def install() -> None:
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend((everything, aten))
     key = torch._C._dispatch_key_name(KEY)
-    if KEY != DispatchKey.BackendSelect:
+    if not torch._C._dispatch_has_backend_fallback(KEY):
         everything.fallback(torch.library.fallthrough_kernel, key)
     for op in _random_ops():
         if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
@@ -72,11 +72,18 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
         if position is None:
             # The CPU's kernels draw through ops that do take a generator.
             return run() if device == CPU else _on_default_generator(run, generators, device)
-        if len(args) <= position and kwargs.get("generator") is None:
-            kwargs["generator"] = generators.drawing_on(device)
+        given = args[position] if position < len(args) else kwargs.get("generator")
+        if given is None or _is_accelerator_default(given):
+            args, kwargs["generator"] = args[:position], generators.drawing_on(device)
         return run()
 
     return kernel
+
+
+def _is_accelerator_default(generator: torch.Generator) -> bool:
+    # cuDNN's RNNs name it when they draw their seed, and it may be holding another lane's state.
+    defaults = getattr(torch.get_device_module(generator.device), "default_generators", ())
+    return any(generator._cdata == default._cdata for default in defaults)  # type: ignore[attr-defined]
 
 
 def _device_of(*arguments: Any) -> torch.device:

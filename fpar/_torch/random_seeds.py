@@ -10,6 +10,8 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo import eval_frame
 
+from .shared_compiles import share_compiles
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 CPU = torch.device("cpu")
@@ -40,6 +42,10 @@ class _Current(threading.local):
 current = _Current()
 
 
+def _in_lane() -> bool:
+    return current.generators is not None
+
+
 class Seeds:
     """The seed of one call's lanes, taken from the caller's generator only if a lane draws."""
 
@@ -50,6 +56,7 @@ class Seeds:
         self._lock = threading.Lock()
         self._base: int | None = None
         self.drawn = False
+        share_compiles(_in_lane)
 
     def lane(self, index: int) -> Generators:
         return Generators(self, index)

@@ -69,8 +69,9 @@ def _redirect_accelerator(kind: str) -> None:
         return on(generators).initial_seed()
 
     module = torch.get_device_module(kind)
-    seeding: list[Callable[..., Any]] = [manual_seed, manual_seed_all, seed, seed_all, initial_seed]
-    for in_lane in [get_rng_state, set_rng_state, *seeding]:
+    seeding = manual_seed, manual_seed_all, seed, seed_all, initial_seed
+    in_lane: Any
+    for in_lane in get_rng_state, set_rng_state, *seeding:
         name = in_lane.__name__
         if original := getattr(module, name, None):
             patched = _either(in_lane, original)

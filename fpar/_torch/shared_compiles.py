@@ -1,0 +1,70 @@
+"""Let lanes that reach a `torch.compile`d function together share one compilation.
+
+Each lane misses dynamo's cache and queues for its lock, and dynamo does not look again once it has
+the lock. So it would compile once for each lane, and give up at `recompile_limit`.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+def share_compiles(in_lane: Callable[[], bool]) -> None:
+    """Patch dynamo if it is in use. Importing it takes a second, so call this before each map."""
+    if "torch._dynamo.eval_frame" in sys.modules:
+        _patch(in_lane)
+
+
+@functools.cache
+def _patch(in_lane: Callable[[], bool]) -> None:
+    from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
+
+    original: Any = CatchErrorsWrapper.__call__
+
+    def on_cache_miss(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if not in_lane():
+            return original(self, frame, *args, **kwargs)
+        with compile_lock:
+            entry = _compiled_meanwhile(self, frame)
+            return original(self, frame, *args, **kwargs) if entry is None else _borrow(entry)
+
+    CatchErrorsWrapper.__call__ = on_cache_miss  # type: ignore[method-assign]
+
+
+def _compiled_meanwhile(callback: Any, frame: Any) -> Any:
+    from torch._C._dynamo import eval_frame
+
+    backend = callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    # torch 2.13 divides the cache into regions.
+    region = getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: None)()
+    for entry in eval_frame._debug_get_cache_entry_list(frame.f_code):
+        if (
+            entry.backend == backend
+            and getattr(entry, "isolate_recompiles_id", None) == region
+            and entry.guard_manager.check(frame.f_locals)
+        ):
+            return entry
+    return None
+
+
+def _borrow(entry: Any) -> Any:
+    """Run `entry`'s code this once.
+
+    Dynamo caches whatever it is given. A second entry with the same guards would outlive the
+    first's invalidation, so this one's never pass. It claims to be for another object, which
+    keeps it out of the count for `recompile_limit`.
+    """
+    from torch._dynamo.guards import GuardManagerWrapper
+    from torch._dynamo.types import GuardedCode, wrap_guarded_code
+
+    never: Any = GuardManagerWrapper()
+    never.root.add_lambda_guard(lambda _: False, ["False  # shared between lanes"], None)
+    never.global_scope, never.closure_vars = entry.guard_manager.global_scope, {}
+    never.id_matched_objs = {"<lane>": weakref.ref(never)}
+    return wrap_guarded_code(GuardedCode(entry.code, never, entry.compile_id))
