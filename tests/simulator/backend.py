@@ -47,6 +47,7 @@ def _device_module():
         current_stream=accelerator.current_stream,
         Stream=torch.Stream,
         Event=torch.Event,
+        default_generators=generators,
         manual_seed=lambda seed: generators[_index(None)].manual_seed(seed),
         manual_seed_all=manual_seed_all,
         seed=lambda: generators[_index(None)].seed(),
