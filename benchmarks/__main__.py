@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.race import FEWEST_ROUNDS, race
+from benchmarks.race import HEAT, race
 from benchmarks.report import GLIBC, markdown
 from benchmarks.results import ROOT, Results, merge, read
 from benchmarks.sections import SECTIONS
@@ -56,7 +56,7 @@ def parse() -> argparse.Namespace:
         "--budget",
         type=float,
         default=20,
-        help=f"seconds after which a workload stops, given {FEWEST_ROUNDS} rounds (%(default)s)",
+        help=f"seconds after which a workload starts no further {HEAT} rounds (%(default)s)",
     )
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmarks.json")
     parser.add_argument("--child-of", help=argparse.SUPPRESS)

@@ -1,6 +1,7 @@
 """The README's chart: each contender's training speed against plain torch."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -21,7 +22,7 @@ LABELS = {
     "transformer": "Transformer",
     "distilgpt2": "distilgpt2",
 }
-STYLE = {
+STYLE: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color"), INK),
     "font.size": 11,
     "svg.hashsalt": "fpar",  # The same results give the same file.
@@ -43,6 +44,11 @@ def draw(results: Results, path: Path) -> None:
         }
         if not speeds:
             continue
+        if not all(speed.paired for speed in speeds.values()):
+            raise SystemExit(
+                f"plain and {contender} were last timed in separate runs, so their ratio is "
+                "unreliable: run `python -m benchmarks -s training -g default` first."
+            )
         heights = [speed.median for speed in speeds.values()]
         axes.bar(list(speeds), heights, width * 0.92, color=color, label=label)
         for x, speed in speeds.items():

@@ -15,8 +15,10 @@ from benchmarks.workers import Contender, Failed, Sample, Team, Unavailable
 
 TURN = 0.12  # Seconds of steps in each turn.
 SETTLE = 0.015  # Seconds for the last contender's threads to stop spinning.
-FEWEST_ROUNDS = 5
-TOLERANCE = 2e-3  # Rounding that flips a ReLU or a max-pool moves a gradient by up to this much.
+# Whether glibc trims the heap after each step is partly a process's luck.
+# So the processes are replaced after this many rounds.
+HEAT = 5
+TOLERANCE = 2e-3  # Relative. It leaves room for rounding that flips a ReLU or a max-pool.
 
 Digests = list[tuple[float, np.ndarray]]
 
@@ -36,34 +38,18 @@ def check(answer: Digests, expected: Digests, rival: str) -> None:
             raise Failed(f"array {index} differs from {rival}'s (norms {norm:g}, {true_norm:g})")
 
 
-def summarize(samples: list[Sample]) -> dict[str, Any]:
-    return {
-        "seconds": [sample.seconds for sample in samples],
-        "faults": statistics.median(sample.faults for sample in samples),
-        "peak": samples[-1].peak,
-        "growth": samples[-1].growth,
-    }
-
-
-def race(
-    contenders: dict[str, Contender], workload: str, rounds: int, budget: float
-) -> dict[str, dict[str, Any]]:
-    """Each contender's measurements, or why it was skipped or failed.
-
-    Rounds stop early once they have taken `budget` seconds, but not before `FEWEST_ROUNDS`.
-    """
-    results: dict[str, dict[str, Any]] = {}
+def heat(
+    contenders: dict[str, Contender], workload: str, rounds: int, order: random.Random
+) -> dict[str, list[Sample] | Exception]:
+    """Each contender's samples on new processes, or what stopped it."""
+    outcomes: dict[str, Any] = {name: [] for name in contenders}
 
     @contextmanager
     def entered(name: str) -> Iterator[Team]:
         try:
             yield teams[name]
-        except Unavailable as error:
-            results[name] = {"skipped": str(error)}
-            teams.pop(name).close()
-        except Failed as error:
-            print(f"{name} failed on {workload}: {error}", file=sys.stderr)
-            results[name] = {"failed": str(error).strip().splitlines()[-1]}
+        except (Unavailable, Failed) as error:
+            outcomes[name] = error
             teams.pop(name).close()
 
     with ExitStack() as stack:
@@ -82,18 +68,47 @@ def race(
         for name in list(teams):
             with entered(name) as team:
                 seconds = team.time(1).seconds
-                if seconds < 5 * TURN:
-                    seconds = team.time(3).seconds
+                if seconds < 2 * TURN:
+                    seconds = team.time(3 if seconds < TURN / 4 else 1).seconds
                 counts[name] = math.ceil(TURN / seconds)
 
-        samples: dict[str, list[Sample]] = {name: [] for name in teams}
-        order, end = random.Random(0), time.monotonic() + budget
-        for done in range(rounds):
-            if done >= FEWEST_ROUNDS and time.monotonic() > end:
-                break
+        for _ in range(rounds):
             for name in order.sample(list(teams), len(teams)):
                 time.sleep(SETTLE)
                 with entered(name) as team:
-                    samples[name].append(team.time(counts[name]))
-        results.update({name: summarize(samples[name]) for name in teams})
-    return {name: results[name] for name in contenders}
+                    outcomes[name].append(team.time(counts[name]))
+    return outcomes
+
+
+def summarize(samples: list[Sample]) -> dict[str, Any]:
+    return {
+        "seconds": [sample.seconds for sample in samples],
+        "faults": statistics.median(sample.faults for sample in samples),
+        "peak": max(sample.peak for sample in samples),
+        "growth": max(sample.growth for sample in samples),
+    }
+
+
+def race(
+    contenders: dict[str, Contender], workload: str, rounds: int, budget: float
+) -> dict[str, dict[str, Any]]:
+    """Each contender's measurements, or why it was skipped or failed.
+
+    No further heat starts once `budget` seconds have passed.
+    """
+    samples: dict[str, list[Sample]] = {name: [] for name in contenders}
+    stopped: dict[str, dict[str, Any]] = {}
+    order, end = random.Random(0), time.monotonic() + budget
+    for done in range(0, rounds, HEAT):
+        running = {name: contenders[name] for name in contenders if name not in stopped}
+        for name, outcome in heat(running, workload, min(HEAT, rounds - done), order).items():
+            if isinstance(outcome, list):
+                samples[name] += outcome
+            elif isinstance(outcome, Unavailable):
+                stopped[name] = {"skipped": str(outcome)}
+            else:
+                print(f"{name} failed on {workload}: {outcome}", file=sys.stderr)
+                stopped[name] = {"failed": str(outcome).strip().splitlines()[-1]}
+        if time.monotonic() > end:
+            break
+    return {name: stopped.get(name) or summarize(samples[name]) for name in contenders}

@@ -133,7 +133,8 @@ class Team:
 
     def replies(self) -> list[Any]:
         """One reply from each process. The first ones are the digests of their answers."""
-        replies, pending = [], list(self.pipes)
+        replies = []
+        pending: list[Any] = list(self.pipes)
         while pending:
             ready = wait(pending, PATIENCE)
             if not ready:

@@ -1,6 +1,6 @@
 """The models and batches that are timed. Each is seeded, so every process builds the same one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -52,7 +52,7 @@ class Workload:
         return tuple(x.tensor_split(count)[index] for x in self.batch)
 
 
-def classifier(layers: list[nn.Module], *shape: int) -> Workload:
+def classifier(layers: Sequence[nn.Module], *shape: int) -> Workload:
     return Workload(nn.Sequential(*layers), (torch.randn(shape), torch.randint(10, shape[:1])))
 
 
