@@ -12,6 +12,7 @@ from torch.nn.utils import stateless
 
 from fpar._torch.here import here
 from fpar._torch.modules import hooks
+from fpar._torch.modules.attributes import Attributes
 from fpar._torch.modules.shell import Shell
 from fpar._torch.modules.weights import Weights
 
@@ -31,7 +32,7 @@ def install() -> None:
             _torchs_call = stateless._functional_call
             _never_compile(_functional_call)
             stateless._functional_call = _functional_call
-            hooks.record_owners()
+            hooks.install()
 
 
 def _functional_call(
@@ -69,17 +70,17 @@ def call_on_shell(
         torch._dynamo.graph_break("fpar gives each lane its own buffers and hooks")
     compiler = eval_frame.set_eval_frame(None)
     try:
-        shell = Shell(module)
-        weights = Weights(shell, given, lane)
+        shell = Shell(module, lane)
+        weights = Weights(shell, given)
         weights.place(module, tie_weights, strict)
-        values = shell.redirect((*args, *kwargs.values()), lane)
+        attributes = Attributes(shell, (*args, *kwargs.values()))
+        values = attributes.args
         args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :]))
         run = shell.root if method == "forward" else getattr(shell.root, method)
-        shell.watch()
         eval_frame.set_eval_frame(compiler)
         result = run(*args, **kwargs)
         eval_frame.set_eval_frame(None)
-        shell.publish(lane, weights.settle())
+        attributes.publish(weights.settle())
     finally:
         eval_frame.set_eval_frame(compiler)
     return result

@@ -4,45 +4,68 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-from torch.utils.hooks import RemovableHandle
 
 from fpar._torch.here import here
-from fpar._torch.modules.references import References, may_assign
+from fpar._torch.modules.objects import may_assign
 
+TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_REGISTRARS = (
+    "register_forward_pre_hook",
+    "register_forward_hook",
+    "register_full_backward_pre_hook",
+    "register_full_backward_hook",
+    "register_backward_hook",
+)
+
+_registering = threading.Lock()
 _owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # A context variable, so that the lanes of a nested call run the hooks of the lane that made it.
 _lineage: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("lineage")
 _NOBODY: frozenset[int] = frozenset()
 
 
-def record_owners() -> None:
-    """Note the lane that registers each hook. All of torch's hooks take their id from a handle."""
-    original = RemovableHandle.__init__
+def install() -> None:
+    """Note the lane that registers each hook on a Module."""
+    for name in _REGISTRARS:
+        setattr(nn.Module, name, _recording(getattr(nn.Module, name)))
 
-    @functools.wraps(original)
-    def __init__(self: RemovableHandle, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if not torch.compiler.is_dynamo_compiling() and (lane := here.lane) is not None:
-            _owners[self.id] = lane
-            _lineage.set(_lineage.get(_NOBODY) | {id(lane)})
 
-    RemovableHandle.__init__ = __init__  # type: ignore[method-assign]
+def _recording(register: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(register)
+    def recording(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or (lane := here.lane) is None:
+            return register(self, *args, **kwargs)
+        with _registering:
+            # To save time, shells in lanes share a Module's tables while those are empty.
+            state = self.__dict__
+            state.update({name: OrderedDict() for name in TABLES if not state[name]})
+            handle = register(self, *args, **kwargs)
+            _owners[handle.id] = lane
+        _lineage.set(_lineage.get(_NOBODY) | {id(lane)})
+        return handle
+
+    return recording
 
 
 def visible(table: dict[int, Any]) -> dict[int, Any]:
     """A copy of a table of hooks, without those that other lanes registered."""
     mine = _lineage.get(_NOBODY)
+    with _registering:
+        entries = list(table.items())
     return OrderedDict(
         (key, hook)
-        for key, hook in list(table.items())
+        for key, hook in entries
         if (owner := _owners.get(key)) is None or here.lane is None or id(owner) in mine
     )
 
@@ -54,17 +77,17 @@ def derived_weight(hook: Any) -> str | None:
     return hook._tensor_name if isinstance(hook, BasePruningMethod) else None
 
 
-def guard_stores(lane: Any, hooks: list[Any], references: References) -> None:
-    """Take turns if a hook can store outside the Module, where the lane's function may read it."""
-    reached = references.reachable(hooks)
-    if not any(map(may_assign, reached)):
-        return
-    lists = [references.redirect(v) for v in reached if type(v) is list]
-    lengths = [len(store) for store in lists]
-    lane.take_turns()
-    # The lane sees only what it appended, and the caller sees what all of them did.
-    for store, length in zip(lists, lengths):
-        if others := store[length:]:
-            del store[length:]
-            put_back = functools.partial(store.__setitem__, slice(length, length), others)
-            lane.on_return.append(put_back)
+def guard_stores(lane: Any, reached: list[Any]) -> None:
+    """Take turns if hooks can store outside the Module, where the lane's function may read it."""
+    if any(map(may_assign, reached)):
+        lengths = [(store, len(store)) for store in reached if type(store) is list]
+        lane.take_turns()
+        for store, length in lengths:
+            set_aside(lane, store, length)
+
+
+def set_aside(lane: Any, store: list[Any], length: int) -> None:
+    """Hide what earlier lanes appended until this one returns. The caller then sees it all."""
+    if others := store[length:]:
+        del store[length:]
+        lane.on_return.append(functools.partial(store.__setitem__, slice(length, length), others))

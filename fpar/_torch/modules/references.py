@@ -3,34 +3,18 @@
 from __future__ import annotations
 
 import copy
-import dis
-import enum
 import functools
-import gc
-import logging
-import os
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from types import (
-    BuiltinFunctionType,
     CellType,
-    CodeType,
     FunctionType,
     MethodType,
-    ModuleType,
-    NoneType,
+    SimpleNamespace,
 )
 from typing import Any
 
-import torch
-
-ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-CONTAINERS = (list, dict, set, deque)
-LONG = 256  # Past this many items, a container that starts with plain data is taken for a table.
-
-_INERT = (type, ModuleType, torch.Tensor, enum.Enum, logging.Logger, CodeType)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+from fpar._torch.modules.objects import ATOMS, CONTAINERS, global_names, parts, refill
 
 
 class References:
@@ -118,7 +102,7 @@ class References:
 
     def _copy_function(self, old: FunctionType) -> FunctionType:
         scope = old.__globals__
-        keys = {name: id(scope[name]) for name in _global_names(old.__code__) if name in scope}
+        keys = {name: id(scope[name]) for name in global_names(old.__code__) if name in scope}
         stale = [name for name, key in keys.items() if key in self._stale or key in self.swaps]
         if stale:
             scope = scope.copy()
@@ -131,79 +115,10 @@ class References:
         return new
 
 
-def parts(value: Any) -> list[Any]:
-    """The objects through which `value` could reach a Module."""
-    kind = type(value)
-    if kind is CellType:
-        return gc.get_referents(value)
-    if kind in weakref.ProxyTypes:
-        try:
-            return [value.__init__.__self__]
-        except ReferenceError:
-            return []
-    if kind is FunctionType:
-        scope = value.__globals__
-        return [
-            *(value.__closure__ or ()),
-            *(value.__defaults__ or ()),
-            *(value.__kwdefaults__ or {}).values(),
-            *vars(value).values(),
-            *(scope[name] for name in _global_names(value.__code__) if name in scope),
-        ]
-    if kind is MethodType:
-        return [value.__func__, value.__self__]
-    if issubclass(kind, (tuple, frozenset, *CONTAINERS)):
-        return [] if is_table(value) else items(value)
-    if issubclass(kind, functools.partial):
-        return [value.func, *value.args, *value.keywords.values(), *vars(value).values()]
-    if issubclass(kind, weakref.ref):
-        return [value()]
-    if _is_inert(kind):
-        return []
-    if kind.__dictoffset__:
-        return list(vars(value).values())
-    return gc.get_referents(value) if hasattr(kind, "__slots__") else []
-
-
-def may_assign(value: Any) -> bool:
-    """Whether `value` is a place to leave a result, or a function that assigns to outer names."""
-    kind = type(value)
-    if kind is FunctionType:
-        return _assigns_outer_names(value.__code__)
-    if kind is BuiltinFunctionType:
-        return isinstance(value.__self__, CONTAINERS)
-    if issubclass(kind, (*CONTAINERS, torch.Tensor)):
-        return True
-    holds_state = bool(kind.__dictoffset__) or hasattr(kind, "__slots__")
-    return holds_state and not (_is_inert(kind) or issubclass(kind, functools.partial))
-
-
-def _is_inert(kind: type) -> bool:
-    # The compiler's contexts lead to all of its caches.
-    return issubclass(kind, _INERT) or (
-        kind.__module__.startswith("torch._") and not issubclass(kind, torch.nn.Module)
-    )
-
-
-def is_table(container: Any) -> bool:
-    """Whether this is a vocabulary or a data set, too long to search on every call."""
-    if len(container) <= LONG:
-        return False
-    first = next(iter(container.values() if isinstance(container, dict) else container))
-    return not any(map(callable, items(first) if isinstance(first, (tuple, list)) else [first]))
-
-
-def items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def refill(container: Any, content: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, (dict, set)) else container.extend)(content)
-
-
 def _blank(old: Any) -> Any:
     kind = type(old)
+    if kind is SimpleNamespace:
+        return kind()
     if kind.__dictoffset__ and not any(vars(base).get("__slots__") for base in kind.__mro__):
         try:
             return object.__new__(kind)
@@ -213,23 +128,4 @@ def _blank(old: Any) -> Any:
         f"functional_call: the Module refers to itself through a {kind.__qualname__}, which fpar "
         "cannot copy, so it would use its own weights and not the given ones. Reach submodules "
         "through `self`, a function or an ordinary object."
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> frozenset[str]:
-    """The globals that the user's code may read. A library's globals do not hold their Module."""
-    if "-packages" in code.co_filename or code.co_filename.startswith(_STANDARD_LIBRARY):
-        return frozenset()
-    inner = (_global_names(c) for c in code.co_consts if isinstance(c, CodeType))
-    names = (op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL"))
-    return frozenset(names).union(*inner)
-
-
-@functools.lru_cache(maxsize=1024)
-def _assigns_outer_names(code: CodeType) -> bool:
-    return any(
-        op.opname == "STORE_GLOBAL"
-        or (op.opname == "STORE_DEREF" and op.argval in code.co_freevars)
-        for op in dis.get_instructions(code)
     )

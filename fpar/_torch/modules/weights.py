@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from operator import is_
+from itertools import chain
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -14,14 +15,15 @@ from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 from fpar._torch.modules.shell import Shell, Slot
 
 _LAZY = frozenset({UninitializedParameter, UninitializedBuffer})
+_TABLES = itemgetter("_parameters", "_modules")
 _USUAL = frozenset({Tensor, nn.Parameter})
 
 
 class Weights:
-    """The tensors of one call. `lane` is None outside lanes."""
+    """The tensors of one call."""
 
-    def __init__(self, shell: Shell, given: dict[str, Any], lane: Any) -> None:
-        self._shell, self._given, self._lane = shell, given, lane
+    def __init__(self, shell: Shell, given: dict[str, Any]) -> None:
+        self._shell, self._given, self._lane = shell, given, shell.lane
 
     def place(self, module: nn.Module, tie: bool, strict: bool) -> None:
         """Fill the shell as `functional_call` would fill `module`, with torch's errors."""
@@ -48,7 +50,9 @@ class Weights:
                     elif table[key] is own:
                         left[name] = slot
         if strict and (others or left):
-            with stateless._reparametrize_module(Shell(module).root, dict(given), tie, strict):
+            with stateless._reparametrize_module(
+                Shell(module, None).root, dict(given), tie, strict
+            ):
                 pass  # Raises.
         if not _LAZY.isdisjoint([type(own) for _, _, own in left.values()]):
             _check({name: own for name, (_, _, own) in left.items()})
@@ -56,6 +60,7 @@ class Weights:
             slots[name] = self._place_by_path(name)
         self._localise([*left.values()])
         self._placed = [(slot := slots[name])[0].get(slot[1]) for name in given]
+        self._size = _size(self._shell)
 
     def _place_by_path(self, name: str) -> Slot:
         """Set a plain attribute, a parameter that is None, or a name that the Module lacks."""
@@ -74,6 +79,7 @@ class Weights:
             )
         accessor.swap_tensor(name, self._given[name], allow_missing=True)
         table = next((t for t in (owner._parameters, owner._buffers) if key in t), vars(owner))
+        self._shell.weights.add((id(table), key))
         return table, key, None
 
     def _localise(self, left: list[Slot]) -> None:
@@ -109,6 +115,8 @@ class Weights:
     def settle(self) -> bool:
         """Pass on the tensors that the call assigned, and say whether none had to be dropped."""
         lane, whole = self._lane, True
+        if _size(self._shell) != self._size:
+            self._refuse_new_parameters()
         if lane is None:
             self._update_buffers()
         elif self._buffers:
@@ -121,6 +129,14 @@ class Weights:
             changes = zip(list(self._given), now, self._placed)
             self._given.update({name: new for name, new, old in changes if new is not old})
         return whole
+
+    def _refuse_new_parameters(self) -> None:
+        for name, _ in self._shell.root.named_parameters():
+            if name not in self._shell.slots and not name.startswith(tuple(self._shell.scripted)):
+                raise RuntimeError(
+                    f"functional_call: the Module made the parameter {name} as it ran, and each "
+                    "call would draw its own. Call the Module once directly first."
+                )
 
     def _update_buffers(self) -> None:
         for module, state, key, old in self._buffers:
@@ -144,6 +160,10 @@ class Weights:
                     "it is a cache, register it with persistent=False."
                 )
         return whole
+
+
+def _size(shell: Shell) -> int:
+    return sum(map(len, chain.from_iterable(map(_TABLES, shell.states))))
 
 
 def _check(tensors: dict[str, Any]) -> None:
