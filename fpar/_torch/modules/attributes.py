@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import gc
+from collections import Counter, OrderedDict, defaultdict
 from itertools import chain
 from operator import is_
 from types import FunctionType, MethodType
@@ -20,6 +20,8 @@ from fpar._torch.modules.objects import (
 )
 from fpar._torch.modules.references import References
 from fpar._torch.modules.shell import Shell, State
+
+_PLAIN = frozenset({*CONTAINERS, Counter, OrderedDict, defaultdict})  # Subclasses may be frozen.
 
 
 class Attributes:
@@ -41,7 +43,7 @@ class Attributes:
         """A class's `forward` may say `model` where it means `self`."""
         shell = self._shell
         for kind in {*map(type, shell.modules)}:
-            forward = kind.forward
+            forward = getattr(kind, "forward", None)
             if type(forward) is FunctionType and any(
                 id(value) in shell.twins for value in outer_values(forward)
             ):
@@ -55,7 +57,7 @@ class Attributes:
         places: list[tuple[dict[Any, Any], Any]] = [*shell.objects, *shell.forward_hooks]
         values = [table[key] for table, key in places]
         containers, contents = _containers(values[: len(shell.objects)])
-        swaps = shell.twins | {key: copy.copy(value) for key, value in containers.items()}
+        swaps = shell.twins | {key: value.copy() for key, value in containers.items()}
         # Backward hooks are left as they are: in torch too, they run after the weights are back.
         all_hooks = values[len(shell.objects) :] + shell.backward_hooks
         roots = chain(values, all_hooks, filter(callable, self.args), *contents.values())
@@ -128,9 +130,7 @@ def _containers(values: list[Any]) -> tuple[dict[int, Any], dict[int, list[Any]]
     containers, contents = {}, {}
     while values:
         value = values.pop()
-        if issubclass(type(value), CONTAINERS) and id(value) not in containers:
-            if is_table(value):
-                continue
+        if type(value) in _PLAIN and id(value) not in containers and not is_table(value):
             containers[id(value)] = value
             if objects := [item for item in items(value) if type(item) not in ATOMS]:
                 contents[id(value)] = objects

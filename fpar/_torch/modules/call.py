@@ -77,6 +77,8 @@ def call_on_shell(
         values = attributes.args
         args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :]))
         run = shell.root if method == "forward" else getattr(shell.root, method)
+        if compiler and type(module).__module__.startswith("torch.nn."):
+            args, run = (run, *args), _in_a_frame
         eval_frame.set_eval_frame(compiler)
         result = run(*args, **kwargs)
         eval_frame.set_eval_frame(None)
@@ -84,6 +86,11 @@ def call_on_shell(
     finally:
         eval_frame.set_eval_frame(compiler)
     return result
+
+
+def _in_a_frame(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler starts at no frame of torch's own, such as a Sequential's."""
+    return run(*args, **kwargs)
 
 
 def _is_pure(module: nn.Module, given: dict[str, Any], lane: Any) -> bool:

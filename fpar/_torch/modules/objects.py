@@ -27,7 +27,7 @@ ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, torch.dtype,
 CONTAINERS = (list, dict, set, deque)
 LONG = 256  # Past this many items, a container that starts with plain data is taken for a table.
 
-_INERT = (type, ModuleType, torch.Tensor, enum.Enum, logging.Logger, CodeType)
+_INERT = (type, ModuleType, torch.Tensor, enum.Enum, logging.Logger, CodeType, torch.fx.Graph)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
@@ -62,6 +62,29 @@ def parts(value: Any) -> list[Any]:
     if kind.__dictoffset__:
         return list(vars(value).values())
     return gc.get_referents(value) if hasattr(kind, "__slots__") else []
+
+
+def blank(kind: type) -> Any:
+    """An instance with no attributes, whose `__del__` never runs.
+
+    That would release what the original still uses. Python finalises an object only once, so this
+    one is finalised as another class first.
+    """
+    if not hasattr(kind, "__del__"):
+        return object.__new__(kind)
+    revived: list[Any] = []
+    _Revenant(revived)
+    vars(revived[0]).clear()
+    revived[0].__class__ = kind
+    return revived[0]
+
+
+class _Revenant:
+    def __init__(self, revived: list[Any]) -> None:
+        self.revived = revived
+
+    def __del__(self) -> None:
+        self.revived.append(self)
 
 
 def outer_values(function: FunctionType) -> list[Any]:

@@ -14,7 +14,7 @@ from types import (
 )
 from typing import Any
 
-from fpar._torch.modules.objects import ATOMS, CONTAINERS, global_names, parts, refill
+from fpar._torch.modules.objects import ATOMS, CONTAINERS, blank, global_names, parts, refill
 
 
 class References:
@@ -90,7 +90,7 @@ class References:
             refill(new, self.redirect_items(old))
             self.copies.append((old, new))
         else:
-            new = self.swaps[id(old)] = _blank(old)
+            new = self.swaps[id(old)] = _blank_helper(old)
             vars(new).update({name: redirect(value) for name, value in vars(old).copy().items()})
             self.copies.append((vars(old), vars(new)))
         return new
@@ -115,13 +115,13 @@ class References:
         return new
 
 
-def _blank(old: Any) -> Any:
+def _blank_helper(old: Any) -> Any:
     kind = type(old)
     if kind is SimpleNamespace:
         return kind()
     if kind.__dictoffset__ and not any(vars(base).get("__slots__") for base in kind.__mro__):
         try:
-            return object.__new__(kind)
+            return blank(kind)
         except TypeError:  # Implemented in C.
             pass
     raise TypeError(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from fpar._torch.modules import hooks, parametrized
-from fpar._torch.modules.objects import ATOMS
+from fpar._torch.modules.objects import ATOMS, blank
 
 State = dict[str, Any]  # A Module's `__dict__`, or one of the tables in it.
 Slot = tuple[State, str, Any]  # A shell's table, a key, and the Module's own tensor.
@@ -38,19 +38,23 @@ class Shell:
         self.weights: set[tuple[int, str]] = set()  # Attributes given, or made from the weights.
         self.forward_hooks: list[tuple[dict[int, Any], int]] = []
         self.backward_hooks: list[Any] = []
+        self._ordinary: set[type] = set()
         self.root = self._copy(module, "")
 
     def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
         # This runs for every submodule on every call, hence the unrolled loops.
         kind, state = type(module), module.__dict__.copy()
-        if issubclass(kind, ScriptModule):  # Its state is in C++.
-            self.scripted.append(prefix)
-            return module
+        if kind not in self._ordinary:
+            if issubclass(kind, ScriptModule):  # Its state is in C++.
+                self.scripted.append(prefix)
+                return module
+            if not hasattr(kind, "__del__"):
+                self._ordinary.add(kind)
         children = state["_modules"]
         if children and isinstance(children.get("parametrizations"), nn.ModuleDict):
             kind = parametrized.caching_privately(kind, tuple(children["parametrizations"]))
             state[parametrized.CACHE] = {}
-        twin = self.twins[id(module)] = _new(kind)
+        twin = self.twins[id(module)] = _new(kind) if kind in self._ordinary else blank(kind)
         _set(twin, "__dict__", state)
         self.modules.append(module)
         self.states.append(state)

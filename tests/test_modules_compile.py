@@ -1,0 +1,104 @@
+"""Compiled Modules and functions use the given weights, and shells cause no recompiles."""
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.testing import assert_close
+
+import fpar
+
+LANES = ["cpu"] * 3
+
+
+class Net(nn.Module):
+    def __init__(self, middle=torch.tanh):
+        super().__init__()
+        self.a, self.middle, self.b = nn.Linear(4, 4), middle, nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.b(self.middle(self.a(x)))
+
+
+@pytest.fixture
+def graphs():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return []
+
+
+@pytest.fixture
+def backend(graphs):
+    return lambda graph, inputs: graphs.append(graph) or graph.forward
+
+
+def assert_right_and_compiled_once(fn, model, graphs, prefix="", count=1):
+    for _ in range(3):
+        params = {k: torch.randn_like(v).requires_grad_() for k, v in model.named_parameters()}
+        x = torch.randn(9, 4)
+        got = fpar.data_parallel(fn, {prefix + k: v for k, v in params.items()}, x, LANES)
+        hidden = nn.functional.linear(x, params["a.weight"], params["a.bias"]).tanh()
+        want = nn.functional.linear(hidden, params["b.weight"], params["b.bias"])
+        assert_close(got, want)
+        assert_close(*(torch.autograd.grad(y.sum(), list(params.values())) for y in (got, want)))
+    assert len(graphs) == count
+
+
+def test_compiled_wrapper(graphs, backend):
+    model = Net()
+    compiled = torch.compile(model, backend=backend)
+    fn = lambda p, x: functional_call(compiled, p, x)
+    assert_right_and_compiled_once(fn, model, graphs, "_orig_mod.")
+
+
+def test_compiled_wrapper_of_a_stock_layer(graphs, backend):
+    model = nn.Sequential()
+    model.a, model.middle, model.b = nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)
+    fn = fpar.functional(torch.compile(model, backend=backend))
+    assert_right_and_compiled_once(fn, model, graphs, "_orig_mod.")
+
+
+def test_module_compiled_in_place(graphs, backend):
+    model = Net()
+    model.compile(backend=backend)
+    assert_right_and_compiled_once(lambda p, x: functional_call(model, p, x), model, graphs)
+
+
+def test_compiled_function_is_one_graph(graphs, backend):
+    model = Net()
+    fn = torch.compile(lambda p, x: functional_call(model, p, x), backend=backend, fullgraph=True)
+    assert_right_and_compiled_once(fn, model, graphs)
+
+
+def test_compiled_functional_is_one_graph(graphs, backend):
+    model = Net()
+    fn = torch.compile(fpar.functional(model), backend=backend, fullgraph=True)
+    assert_right_and_compiled_once(fn, model, graphs)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler probes it.
+def test_graph_break_inside_the_module_never_swaps_its_weights(graphs, backend):
+    @torch.compiler.disable
+    def middle(x):
+        assert list(map(id, watched())) == own
+        return x.tanh()
+
+    model = Net(middle)
+    own, watched = list(map(id, model.parameters())), vars(model.a)["_parameters"].values
+    own = own[:2]
+    fn = torch.compile(lambda p, x: functional_call(model, p, x), backend=backend)
+    assert_right_and_compiled_once(fn, model, graphs, count=2)
+
+
+def test_compiled_function_gives_each_lane_its_own_buffers(graphs, backend):
+    model, x = Net(nn.BatchNorm1d(4)), torch.randn(9, 4)
+    fn = torch.compile(lambda p, x: functional_call(model, p, x), backend=backend)
+    params = dict(model.named_parameters())
+    fn(params, x[:3])  # What was compiled outside lanes must not be reused in them.
+    model.middle.reset_running_stats()
+    fpar.data_parallel(fn, params, x, LANES)
+    assert_close(model.middle.running_mean, 0.1 * model.a(x).mean(0))
+    assert model.middle.num_batches_tracked == 1
+    before = len(graphs)
+    fpar.data_parallel(fn, params, x, LANES)
+    assert len(graphs) == before
