@@ -28,21 +28,21 @@ class Attributes:
     """Gives a shell its own containers, and copies of whatever refers to the Module."""
 
     def __init__(self, shell: Shell, args: tuple[Any, ...]) -> None:
-        self.args = args
+        self.args: tuple[Any, ...] = ()  # The call's arguments, if they had to be redirected.
         self._shell = shell
         self._copies: list[tuple[Any, Any]] = []  # Of containers and of helpers' `__dict__`s.
         self._stores: list[Any] = []  # Containers outside the Module that hooks can reach.
         self._originals: list[tuple[Any, Any]] = []
         self._bind_careless_classes()
         if shell.objects or shell.forward_hooks or shell.backward_hooks or any(map(callable, args)):
-            self._redirect()
+            self._redirect(args)
         self._states = [*map(dict.copy, shell.states)]
         self._contents = [items(new) for _, new in self._copies]
 
     def _bind_careless_classes(self) -> None:
         """A class's `forward` may say `model` where it means `self`."""
         shell = self._shell
-        for kind in {*map(type, shell.modules)}:
+        for kind in shell.kinds:
             forward = getattr(kind, "forward", None)
             if type(forward) is FunctionType and any(
                 id(value) in shell.twins for value in outer_values(forward)
@@ -52,7 +52,7 @@ class Attributes:
                         state["forward"] = MethodType(forward, module)
                         shell.objects.append((state, "forward"))
 
-    def _redirect(self) -> None:
+    def _redirect(self, args: tuple[Any, ...]) -> None:
         shell = self._shell
         places: list[tuple[dict[Any, Any], Any]] = [*shell.objects, *shell.forward_hooks]
         values = [table[key] for table, key in places]
@@ -60,7 +60,7 @@ class Attributes:
         swaps = shell.twins | {key: value.copy() for key, value in containers.items()}
         # Backward hooks are left as they are: in torch too, they run after the weights are back.
         all_hooks = values[len(shell.objects) :] + shell.backward_hooks
-        roots = chain(values, all_hooks, filter(callable, self.args), *contents.values())
+        roots = chain(values, all_hooks, filter(callable, args), *contents.values())
         references = References(roots, swaps)
         if all_hooks:
             reached = references.reachable(all_hooks)
@@ -71,7 +71,7 @@ class Attributes:
             refill(swaps[key], references.redirect_items(containers[key]))
         for (table, name), value in zip(places, values):
             table[name] = references.redirect(value)
-        self.args = tuple(map(references.redirect, self.args))
+        self.args = tuple(map(references.redirect, args))
         self._copies = [(old, swaps[key]) for key, old in containers.items()] + references.copies
         originals = references.objects | containers
         self._originals = [(originals[key], swaps[key]) for key in originals.keys() & swaps]
@@ -85,6 +85,8 @@ class Attributes:
         changes = self._changes()
         if changes and not (whole and shell.is_like_its_module()):
             changes = [change for change in changes if type(change[2]) not in ATOMS]
+        if not (changes or self._copies or self._stores):
+            return
         refills = [
             (old, new, before)
             for (old, new), before in zip(self._copies, self._contents)

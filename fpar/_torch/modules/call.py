@@ -74,8 +74,8 @@ def call_on_shell(
         weights = Weights(shell, given)
         weights.place(module, tie_weights, strict)
         attributes = Attributes(shell, (*args, *kwargs.values()))
-        values = attributes.args
-        args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :]))
+        if values := attributes.args:
+            args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :]))
         run = shell.root if method == "forward" else getattr(shell.root, method)
         if compiler and type(module).__module__.startswith("torch.nn."):
             args, run = (run, *args), _in_a_frame

@@ -19,6 +19,7 @@ State = dict[str, Any]  # A Module's `__dict__`, or one of the tables in it.
 Slot = tuple[State, str, Any]  # A shell's table, a key, and the Module's own tensor.
 
 _TORCHS_OWN = frozenset([*vars(nn.Module()), parametrized.CACHE])
+_STOCK = frozenset(kind for kind in vars(nn).values() if isinstance(kind, type))
 _new, _set = object.__new__, object.__setattr__
 
 
@@ -38,23 +39,27 @@ class Shell:
         self.weights: set[tuple[int, str]] = set()  # Attributes given, or made from the weights.
         self.forward_hooks: list[tuple[dict[int, Any], int]] = []
         self.backward_hooks: list[Any] = []
-        self._ordinary: set[type] = set()
+        self.kinds: dict[type, Any] = {}  # The classes that are not torch's, and how to make each.
+        self.tables: list[State] = []  # Of parameters and submodules.
         self.root = self._copy(module, "")
 
     def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
         # This runs for every submodule on every call, hence the unrolled loops.
         kind, state = type(module), module.__dict__.copy()
-        if kind not in self._ordinary:
-            if issubclass(kind, ScriptModule):  # Its state is in C++.
-                self.scripted.append(prefix)
-                return module
-            if not hasattr(kind, "__del__"):
-                self._ordinary.add(kind)
-        children = state["_modules"]
-        if children and isinstance(children.get("parametrizations"), nn.ModuleDict):
-            kind = parametrized.caching_privately(kind, tuple(children["parametrizations"]))
-            state[parametrized.CACHE] = {}
-        twin = self.twins[id(module)] = _new(kind) if kind in self._ordinary else blank(kind)
+        children, stock = state["_modules"], kind if kind in _STOCK else None
+        if stock:
+            twin: nn.Module = _new(kind)
+        elif issubclass(kind, ScriptModule):  # Its state is in C++.
+            self.scripted.append(prefix)
+            return module
+        else:
+            if isinstance(children.get("parametrizations"), nn.ModuleDict):
+                kind = parametrized.caching_privately(kind, tuple(children["parametrizations"]))
+                state[parametrized.CACHE] = {}
+            if kind not in self.kinds:
+                self.kinds[kind] = blank if hasattr(kind, "__del__") else _new
+            twin = self.kinds[kind](kind)
+        self.twins[id(module)] = twin
         _set(twin, "__dict__", state)
         self.modules.append(module)
         self.states.append(state)
@@ -67,7 +72,7 @@ class Shell:
             or self.lane is None
         ):
             self._copy_hooks(module, state)
-        for name in _users_names(tuple(state)):
+        for name in _users_names(tuple(state), stock):
             if (held := type(state[name])) not in ATOMS and (
                 held is not tuple or not ATOMS.issuperset(map(type, state[name]))
             ):
@@ -85,6 +90,7 @@ class Shell:
                 if table[name] is not None:
                     slots[prefix + name] = table, name, table[name]
         table = state["_modules"] = {}
+        self.tables += table, state["_parameters"]
         for name in children:
             child = children[name]
             if id(child) in self.twins:
@@ -141,5 +147,7 @@ def _with_module(hook: Any, module: nn.Module, _held: Any, _twin: nn.Module, *gr
 
 
 @functools.lru_cache(maxsize=512)
-def _users_names(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in names if name not in _TORCHS_OWN)
+def _users_names(names: tuple[str, ...], stock: Any) -> tuple[str, ...]:
+    """The attributes that could hold anything. A stock layer declares its plain settings."""
+    settings = getattr(stock, "__constants__", ())
+    return tuple(name for name in names if name not in _TORCHS_OWN and name not in settings)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import chain
-from operator import is_, itemgetter
+from operator import is_
 from typing import Any
 
 import torch
@@ -12,10 +11,9 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.nn.utils import stateless
 from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 
-from fpar._torch.modules.shell import Shell, Slot
+from fpar._torch.modules.shell import Shell, Slot, State
 
 _LAZY = frozenset({UninitializedParameter, UninitializedBuffer})
-_TABLES = itemgetter("_parameters", "_modules")
 _USUAL = frozenset({Tensor, nn.Parameter})
 
 
@@ -24,6 +22,7 @@ class Weights:
 
     def __init__(self, shell: Shell, given: dict[str, Any]) -> None:
         self._shell, self._given, self._lane = shell, given, shell.lane
+        self._buffers: list[tuple[nn.Module, State, str, Any]] = []
 
     def place(self, module: nn.Module, tie: bool, strict: bool) -> None:
         """Fill the shell as `functional_call` would fill `module`, with torch's errors."""
@@ -54,13 +53,14 @@ class Weights:
                 Shell(module, None).root, dict(given), tie, strict
             ):
                 pass  # Raises.
-        if not _LAZY.isdisjoint([type(own) for _, _, own in left.values()]):
+        if left and not _LAZY.isdisjoint([type(own) for _, _, own in left.values()]):
             _check({name: own for name, (_, _, own) in left.items()})
         for name in others:
             slots[name] = self._place_by_path(name)
-        self._localise([*left.values()])
+        if left or self._shell.buffered or self._shell.attributes:
+            self._localise([*left.values()])
         self._placed = [(slot := slots[name])[0].get(slot[1]) for name in given]
-        self._size = _size(self._shell)
+        self._size = sum(map(len, self._shell.tables))
 
     def _place_by_path(self, name: str) -> Slot:
         """Set a plain attribute, a parameter that is None, or a name that the Module lacks."""
@@ -115,7 +115,7 @@ class Weights:
     def settle(self) -> bool:
         """Pass on the tensors that the call assigned, and say whether none had to be dropped."""
         lane, whole = self._lane, True
-        if _size(self._shell) != self._size:
+        if sum(map(len, self._shell.tables)) != self._size:
             self._refuse_new_parameters()
         if lane is None:
             self._update_buffers()
@@ -160,10 +160,6 @@ class Weights:
                     "it is a cache, register it with persistent=False."
                 )
         return whole
-
-
-def _size(shell: Shell) -> int:
-    return sum(map(len, chain.from_iterable(map(_TABLES, shell.states))))
 
 
 def _check(tensors: dict[str, Any]) -> None:
