@@ -1,0 +1,54 @@
+"""JAX-style functional parallelism for PyTorch: the one-device answer, sooner."""
+
+from fpar._axis import axis_index, axis_size, row_offset
+from fpar._collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    barrier,
+    pbroadcast,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    psum,
+    psum_scatter,
+)
+from fpar._devices import devices
+from fpar._functional import functional
+from fpar._maps import data_parallel, parallel_apply, pmap, spmd
+from fpar._moves import gather, reduce, replicate, scatter
+from fpar._shards import Shards
+from fpar._training import grad_and_value
+from fpar._trees.mapping import tree_leaves, tree_map
+
+__all__ = [
+    "Shards",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "barrier",
+    "data_parallel",
+    "devices",
+    "functional",
+    "gather",
+    "grad_and_value",
+    "parallel_apply",
+    "pbroadcast",
+    "pmap",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "reduce",
+    "replicate",
+    "row_offset",
+    "scatter",
+    "spmd",
+    "tree_leaves",
+    "tree_map",
+]

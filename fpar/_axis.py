@@ -1,0 +1,166 @@
+"""The running map as a lane sees it, and a tree on its way through a collective."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpar._devices import is_integer
+from fpar._group import Header
+from fpar._lanes.lane import Lane
+from fpar._torch.compiling import eager
+from fpar._torch.here import here
+from fpar._trees.leaves import holds_tensors, is_array, is_number
+from fpar._trees.structure import flatten
+
+
+@eager
+def axis_index(axis_name: Hashable = None) -> int:
+    """This lane's number, from 0.
+
+    >>> list(fpar.parallel_apply(fpar.axis_index, devices=["cpu"] * 3))
+    [0, 1, 2]
+    """
+    return running_lane("axis_index", axis_name).index
+
+
+@eager
+def axis_size(axis_name: Hashable = None) -> int:
+    """The number of lanes that are running. Those skipped for want of rows do not count."""
+    return len(running_lane("axis_size", axis_name).call.group.devices)
+
+
+@eager
+def row_offset(axis_name: Hashable = None) -> int:
+    """The index in the whole batch of this lane's first row.
+
+    >>> fpar.spmd(lambda x: fpar.row_offset(), devices=["cpu"] * 3, out_dims="stack")(torch.ones(7))
+    tensor([0, 3, 5])
+    """
+    lane = running_lane("row_offset", axis_name)
+    return sum(lane.call.known_rows("row_offset")[: lane.index]) + lane.rows_done
+
+
+def running_lane(caller: str, axis_name: Hashable, collective: bool = False) -> Lane:
+    lane: Lane | None = here.lane
+    if lane is None:
+        raise RuntimeError(
+            f"{caller}: called outside a map. It works only in a function that spmd, pmap, "
+            "data_parallel, grad_and_value or parallel_apply is running, in the lane's own thread."
+        )
+    if axis_name is not None and axis_name != lane.call.axis_name:
+        raise ValueError(
+            f"{caller}: axis_name is {axis_name!r:.60}, but the innermost running map's is "
+            f"{lane.call.axis_name!r}. Use that, or leave it out."
+        )
+    if collective and lane.call.no_collectives:
+        raise RuntimeError(
+            f"{caller}: collectives cannot be used here: {lane.call.no_collectives}."
+        )
+    return lane
+
+
+class Operands:
+    """A collective's tree. Its leaves go in the order of their paths, whatever the keys' order.
+
+    Python numbers stay numbers, unless `numbers_as_tensors`. Other plain leaves pass through.
+    """
+
+    def __init__(
+        self,
+        caller: str,
+        tree: Any,
+        axis_name: Hashable,
+        options: str = "",
+        *,
+        numbers_as_tensors: bool = False,
+    ) -> None:
+        self.caller, self.lane = caller, running_lane(caller, axis_name, collective=True)
+        self.size = len(self.lane.call.group.devices)
+        self._action = f"{caller}({options})" if options else caller
+        self._leaves, _, self._structure = flatten(tree, caller, "tree")
+        self._paths = list(self._structure.paths())
+        self._tensors: list[int] = []
+        self._numbers: list[int] = []
+        self._uneven: int | None = None  # The dimension on which lanes may differ.
+        for i in sorted(range(len(self._paths)), key=self._paths.__getitem__):
+            leaf = self._leaves[i]
+            if numbers_as_tensors and is_number(leaf):
+                leaf = self._leaves[i] = torch.tensor(leaf, device=self.lane.device)
+            if isinstance(leaf, Tensor):
+                self._tensors.append(i)
+            elif is_number(leaf):
+                self._numbers.append(i)
+            elif is_array(leaf) or holds_tensors(leaf):
+                raise TypeError(
+                    f"{caller}: {self._paths[i]} is a {type(leaf).__name__}, which fpar cannot "
+                    "open. Pass tensors."
+                )
+        self.tensors: list[Tensor] = [self._leaves[i] for i in self._tensors]
+
+    def names(self) -> list[str]:
+        return [f"{self.caller}: {self._paths[i]}" for i in self._tensors]
+
+    def check_dim(
+        self, option: str, dim: Any, *, extra: int = 0, one_each: bool = False, uneven: bool = False
+    ) -> None:
+        """Raise unless `dim` is a dimension of every tensor, given `extra` new ones."""
+        if not is_integer(dim):
+            raise TypeError(f"{self.caller}: {option} must be an int, not {dim!r:.60}.")
+        for name, tensor in zip(self.names(), self.tensors):
+            shape = tuple(tensor.shape)
+            if not -len(shape) - extra <= dim < len(shape) + extra:
+                raise ValueError(f"{name} has shape {shape}, so {option}={dim} is out of range.")
+            if one_each and shape[dim] != self.size:
+                raise ValueError(
+                    f"{name} has {shape[dim]} entries along {option}={dim}, but there are "
+                    f"{self.size} lanes. To split it into balanced pieces, pass tiled=True."
+                )
+        if uneven:
+            self._uneven = dim
+
+    def header(self) -> Header:
+        leaves: list[tuple[Any, ...]] = [(self._paths[i], "a number") for i in self._numbers]
+        for i, tensor in zip(self._tensors, self.tensors):
+            shape: Any = tensor.shape
+            if self._uneven is not None:
+                shape = tuple(
+                    -1 if d == self._uneven % len(shape) else n for d, n in enumerate(shape)
+                )
+            leaves.append((self._paths[i], tensor.dtype, shape))
+        return Header(self._action, tuple(leaves))
+
+    def share(self, value: Any) -> list[Any]:
+        return self.lane.call.peers.share(self.lane, self.header(), value)
+
+    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
+        return self.lane.call.peers.sum(self.lane, self.header(), tensors) if tensors else []
+
+    def exchange(
+        self,
+        columns: list[list[Tensor]],
+        to: Sequence[int] | None = None,
+        senders: Sequence[int] | None = None,
+    ) -> list[list[Tensor]]:
+        """By default, with every lane."""
+        if to is None or senders is None:
+            to = senders = range(self.size)
+        if not self.tensors:
+            return [[] for _ in senders]
+        return self.lane.call.peers.exchange(self.lane, self.header(), columns, to, senders)
+
+    def result(
+        self, tensors: Sequence[Tensor], numbers: Callable[[list[Any]], Any] | None = None
+    ) -> Any:
+        """The tree around new tensors. Each number becomes `numbers` of all lanes' values."""
+        for i, tensor in zip(self._tensors, tensors):
+            self._leaves[i] = tensor
+        if self._numbers or not self._tensors:  # Even an empty tree must be one in every lane.
+            everyones = self.share([self._leaves[i] for i in self._numbers])
+            for i, values in zip(self._numbers, zip(*everyones)):
+                assert numbers is not None
+                self._leaves[i] = numbers(list(values))
+        return self._structure.build(self._leaves)

@@ -1,0 +1,251 @@
+"""What lanes can do together, inside a running function.
+
+All of it rests on two linear operations, a sum and an exchange, whose derivatives are known.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpar._axis import Operands, running_lane
+from fpar._devices import is_integer
+from fpar._group import Header
+from fpar._reductions import check_op, combine, summable
+from fpar._torch.compiling import eager
+from fpar._transfer import add, mute
+from fpar._trees import rows
+from fpar._weights import as_weight, shares
+
+
+@eager
+def psum(tree: Any, axis_name: Hashable = None) -> Any:
+    """The sum over lanes, with the same bits in each. Its backward is `psum`.
+
+    >>> fpar.pmap(fpar.psum, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
+    tensor([6, 6, 6])
+    """
+    return _reduce(Operands("psum", tree, axis_name), "sum")
+
+
+@eager
+def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | None = None) -> Any:
+    """The mean over lanes.
+
+    >>> whole = lambda x: fpar.pmean(x.mean(), weight=len(x))
+    >>> fpar.spmd(whole, devices=["cpu", "cpu"])(torch.tensor([0.0, 0.0, 3.0]))
+    tensor([1., 1.])
+
+    Args:
+        tree: Tensors and numbers.
+        axis_name: If given, it must be the running map's.
+        weight: This lane's weight, a constant; by default all count alike. A lane of weight 0
+            adds nothing, even if its value is NaN.
+    """
+    if weight is None:
+        return _reduce(Operands("pmean", tree, axis_name), "mean")
+    operands = Operands("pmean", tree, axis_name, "weight=...")
+    weights = operands.share(as_weight(weight, "pmean", operands.lane.index))
+    parts = shares(weights, operands.lane.call.rows, [1] * operands.size)
+    part = parts[operands.lane.index]
+    terms = [t * part for t in (operands.tensors if part else mute(operands.tensors))]
+    mean = lambda values: sum(part * value for part, value in zip(parts, values) if part)
+    return operands.result(operands.sum(terms), mean)
+
+
+@eager
+def pmax(tree: Any, axis_name: Hashable = None) -> Any:
+    """The largest over lanes, element by element. Lanes that tie share the gradient."""
+    return _reduce(Operands("pmax", tree, axis_name), "max")
+
+
+@eager
+def pmin(tree: Any, axis_name: Hashable = None) -> Any:
+    """The smallest over lanes, element by element. Lanes that tie share the gradient."""
+    return _reduce(Operands("pmin", tree, axis_name), "min")
+
+
+@eager
+def all_reduce(tree: Any, axis_name: Hashable = None, *, op: str = "sum") -> Any:
+    """Any of `reduce`'s operations over lanes, with the result in each.
+
+    >>> xor = lambda x: fpar.all_reduce(x, op="xor")
+    >>> fpar.pmap(xor, devices=["cpu", "cpu"])(torch.tensor([6, 3]))
+    tensor([5, 5])
+    """
+    check_op(op, "all_reduce")
+    return _reduce(Operands("all_reduce", tree, axis_name, f"op={op!r}"), op)
+
+
+@eager
+def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False) -> Any:
+    """Every lane's tensors, in every lane. Its backward is `psum_scatter`.
+
+    >>> whole = lambda x: fpar.all_gather(x, tiled=True)
+    >>> fpar.spmd(whole, devices=["cpu", "cpu"], out_dims="stack")(torch.arange(3))
+    tensor([[0, 1, 2],
+            [0, 1, 2]])
+
+    Args:
+        tree: Tensors and numbers.
+        axis_name: If given, it must be the running map's.
+        dim: Where to stack them.
+        tiled: Concatenate along `dim` instead, on which lanes may differ in length.
+    """
+    options = f"dim={dim}, tiled={bool(tiled)}"
+    operands = Operands("all_gather", tree, axis_name, options, numbers_as_tensors=True)
+    operands.check_dim("dim", dim, extra=0 if tiled else 1, uneven=tiled)
+    arrived = operands.exchange([operands.tensors] * operands.size)
+    return operands.result([_assemble(parts, dim, tiled) for parts in zip(*arrived)])
+
+
+@eager
+def psum_scatter(
+    tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False
+) -> Any:
+    """This lane's part of the sum over lanes. Its backward is `all_gather`.
+
+    >>> part = lambda: fpar.psum_scatter(torch.arange(3), tiled=True)
+    >>> list(fpar.parallel_apply(part, devices=["cpu", "cpu"]))
+    [tensor([0, 2]), tensor([4])]
+
+    Args:
+        tree: Tensors.
+        axis_name: If given, it must be the running map's.
+        dim: The dimension with one entry for each lane, which is removed.
+        tiled: Split `dim` into `scatter`'s balanced pieces instead.
+    """
+    options = f"dim={dim}, tiled={bool(tiled)}"
+    operands = Operands("psum_scatter", tree, axis_name, options, numbers_as_tensors=True)
+    operands.check_dim("dim", dim, one_each=not tiled)
+    arrived = operands.exchange(_divide(map(summable, operands.tensors), dim, tiled, operands.size))
+    return operands.result([functools.reduce(add, parts) for parts in zip(*arrived)])
+
+
+@eager
+def all_to_all(
+    tree: Any, axis_name: Hashable = None, *, split_dim: int, concat_dim: int, tiled: bool = False
+) -> Any:
+    """Send part *j* to lane *j*, and join what arrives. Its backward swaps the two dimensions.
+
+    >>> transpose = lambda row: fpar.all_to_all(row, split_dim=0, concat_dim=0)
+    >>> fpar.pmap(transpose, devices=["cpu", "cpu"])(torch.tensor([[1, 2], [3, 4]]))
+    tensor([[1, 3],
+            [2, 4]])
+
+    Args:
+        tree: Tensors.
+        axis_name: If given, it must be the running map's.
+        split_dim: The dimension with one entry for each lane, which is removed.
+        concat_dim: Where the parts that arrive are stacked.
+        tiled: Split into balanced pieces and concatenate instead. Lanes may then differ in length
+            along `concat_dim`.
+    """
+    options = f"split_dim={split_dim}, concat_dim={concat_dim}, tiled={bool(tiled)}"
+    operands = Operands("all_to_all", tree, axis_name, options, numbers_as_tensors=True)
+    operands.check_dim("split_dim", split_dim, one_each=not tiled)
+    operands.check_dim("concat_dim", concat_dim, uneven=tiled)
+    arrived = operands.exchange(_divide(operands.tensors, split_dim, tiled, operands.size))
+    return operands.result([_assemble(parts, concat_dim, tiled) for parts in zip(*arrived)])
+
+
+@eager
+def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int, int]]) -> Any:
+    """What another lane sends here, or zeros if none does. Its backward is the reverse route.
+
+    >>> shift = lambda x: fpar.ppermute(x, perm=[(0, 1), (1, 2)])
+    >>> fpar.pmap(shift, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
+    tensor([0, 1, 2])
+
+    Args:
+        tree: Tensors and numbers.
+        axis_name: If given, it must be the running map's.
+        perm: Pairs of source and destination lanes. No lane may be either one twice.
+    """
+    size = len(running_lane("ppermute", axis_name).call.group.devices)
+    try:
+        pairs = sorted((operator.index(source), operator.index(to)) for source, to in perm)
+    except (TypeError, ValueError):
+        raise TypeError(f"ppermute: perm must be pairs of ints, not {perm!r:.80}.") from None
+    for lanes in zip(*pairs):
+        if len(set(lanes)) < len(lanes) or not 0 <= min(lanes) <= max(lanes) < size:
+            raise ValueError(
+                f"ppermute: perm is {pairs}. Each lane, from 0 to {size - 1}, may be a source at "
+                "most once and a destination at most once."
+            )
+    operands = Operands("ppermute", tree, axis_name, f"perm={pairs}", numbers_as_tensors=True)
+    return _route(operands, pairs)
+
+
+@eager
+def pbroadcast(tree: Any, axis_name: Hashable = None, *, source: int = 0) -> Any:
+    """The tree of lane `source`, in every lane. Its backward sums the gradients into that lane.
+
+    >>> last = lambda x: fpar.pbroadcast(x, source=2)
+    >>> fpar.pmap(last, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
+    tensor([3, 3, 3])
+    """
+    operands = Operands("pbroadcast", tree, axis_name, f"source={source}")
+    if not is_integer(source) or not 0 <= source < operands.size:
+        error = ValueError if is_integer(source) else TypeError
+        raise error(f"pbroadcast: source is {source!r}. Use a lane from 0 to {operands.size - 1}.")
+    pairs = [(source, lane) for lane in range(operands.size)]
+    return _route(operands, pairs, operator.itemgetter(source))
+
+
+@eager
+def barrier(axis_name: Hashable = None) -> None:
+    """Wait until every lane is here, and has finished the work that it gave its device."""
+    lane = running_lane("barrier", axis_name, collective=True)
+    if lane.place.stream is not None:
+        lane.place.stream.synchronize()
+    lane.call.peers.share(lane, Header("barrier"), None)
+
+
+def _reduce(operands: Operands, op: str) -> Any:
+    if op in ("sum", "mean"):
+        sums = operands.sum([summable(tensor) for tensor in operands.tensors])
+        if op == "sum":
+            return operands.result(sums, sum)
+        size = operands.size
+        return operands.result([tensor / size for tensor in sums], lambda xs: sum(xs) / size)
+    arrived = zip(*operands.exchange([operands.tensors] * operands.size))
+    results = [combine(op, parts, where) for parts, where in zip(arrived, operands.names())]
+    return operands.result(
+        results, lambda values: combine(op, values, f"{operands.caller}: a leaf")
+    )
+
+
+def _route(
+    operands: Operands,
+    pairs: Sequence[tuple[int, int]],
+    numbers: Callable[[list[Any]], Any] | None = None,
+) -> Any:
+    me = operands.lane.index
+    to = [destination for source, destination in pairs if source == me]
+    senders = [source for source, destination in pairs if destination == me]
+    receives = bool(senders)
+    if not (to and senders):  # It sends to itself, so as to take part in backward with the rest.
+        to, senders = [*to, me], [*senders, me]
+    arrived = operands.exchange([operands.tensors] * len(to), to, senders)[0]
+    return operands.result(arrived if receives else mute(arrived), numbers)
+
+
+def _divide(tensors: Iterable[Tensor], dim: int, tiled: bool, count: int) -> list[list[Tensor]]:
+    """A column for each lane."""
+    parts = [
+        rows.cut(tensor, dim, rows.balanced(tensor.shape[dim], count))
+        if tiled
+        else tensor.unbind(dim)
+        for tensor in tensors
+    ]
+    return [[leaf[lane] for leaf in parts] for lane in range(count)]
+
+
+def _assemble(parts: Sequence[Tensor], dim: int, tiled: bool) -> Tensor:
+    return rows.concatenate(parts, dim) if tiled else torch.stack(list(parts), dim)

@@ -1,0 +1,140 @@
+"""One lane's gradients: by plain autograd, or as a transform where they must be differentiable."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fpar._group import GradientSum
+from fpar._lanes.gradients import run_backward
+from fpar._lanes.lane import Lane
+from fpar._torch.context import autocast_off
+from fpar._torch.graph import node_of, nodes_behind, owns_memory
+from fpar._transfer import add, mute
+from fpar._trees.mapping import Tensors
+from fpar._trees.structure import Structure
+
+
+class Piece(NamedTuple):
+    """A lane's shard, or one micro-batch of it."""
+
+    shard: Any
+    rows: int
+    scale: float  # Of its loss. It applies before backward, since collectives mix cotangents.
+    share: float  # In a mean over the whole batch.
+
+
+@dataclasses.dataclass
+class Tape:
+    """What a lane is to differentiate, and then what it found."""
+
+    fn: Callable[..., Any]
+    has_aux: bool
+    leaves: list[Any]
+    structure: Structure
+    pieces: list[Piece]
+    rest: Sequence[Any]
+
+    loss: Any = None
+    aux: list[Any] = dataclasses.field(default_factory=list)
+    grads: list[Tensor] = dataclasses.field(default_factory=list)
+    used: list[bool] = dataclasses.field(default_factory=list)
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+    def forward(self, lane: Lane, tensors: list[Tensor], piece: Piece) -> tuple[Tensor, Any]:
+        """The piece's scaled loss, and its aux, with `tensors` as the parameters."""
+        leaves: Any = tensors
+        if len(tensors) != len(self.leaves):
+            remaining = iter(tensors)
+            leaves = [next(remaining) if isinstance(x, Tensor) else x for x in self.leaves]
+        lane.anchors = tensors[:1]
+        loss, aux = (
+            lane.invoke(self.fn, self.structure.build(leaves), piece.shard, *self.rest),
+            None,
+        )
+        lane.rows_done += piece.rows
+        if self.has_aux:
+            if not isinstance(loss, tuple) or len(loss) != 2:
+                raise TypeError(
+                    f"grad_and_value: has_aux is set, so fn must return (loss, aux), not "
+                    f"{_describe(loss)}."
+                )
+            loss, aux = loss
+        if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
+            error = ValueError if isinstance(loss, Tensor) else TypeError
+            raise error(
+                f"grad_and_value: fn must return its loss as a real 0-d tensor, not "
+                f"{_describe(loss)}. Take its mean, or to return more, set has_aux=True."
+            )
+        if piece.scale == 0:
+            return mute([loss])[0], aux
+        return (loss if piece.scale == 1 else loss * piece.scale), aux
+
+    def note(self, loss: Tensor, aux: Any) -> None:
+        self.loss = loss if self.loss is None else self.loss + loss
+        self.aux.append(aux)
+
+
+def detached_gradients(lane: Lane, tape: Tape, summed: GradientSum) -> None:
+    # A leaf for each path, as in torch.func: one tensor at two paths gets two gradients.
+    leaves = [_fresh_leaf(tensor) for tensor in tape.tensors()]
+    for piece in tape.pieces:
+        with torch.enable_grad():
+            loss, aux = tape.forward(lane, leaves, piece)
+        with autocast_off():
+            if piece is tape.pieces[-1]:
+                summed.backward(lane, loss, leaves)
+            else:
+                _accumulate(loss, leaves)
+        if tape.has_aux:
+            found = Tensors(aux, "grad_and_value", "aux")
+            aux = found.replace([tensor.detach() for tensor in found.tensors])
+        tape.note(loss.detach(), aux)
+    torch.clear_autocast_cache()  # It holds casts of these leaves, which nothing can use again.
+
+
+def transformed_gradients(lane: Lane, tape: Tape) -> None:
+    tensors = tape.tensors()
+    tape.used = [False] * len(tensors)
+    for piece in tape.pieces:
+        grads = _transformed(lane, tape, tensors, piece)
+        tape.grads = list(map(add, tape.grads, grads)) if tape.grads else grads
+
+
+def _transformed(lane: Lane, tape: Tape, tensors: list[Tensor], piece: Piece) -> list[Tensor]:
+    found: list[Tensors] = []
+
+    def forward(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        loss, aux = tape.forward(lane, tensors, piece)
+        reached = set(nodes_behind([loss])) if piece.scale else set()
+        tape.used = [used or node_of(t) in reached for used, t in zip(tape.used, tensors)]
+        found.append(Tensors(aux, "grad_and_value", "aux"))  # torch.func passes only tensors.
+        return loss, found[0].tensors
+
+    loss, backward, aux = torch.func.vjp(forward, tensors, has_aux=True)  # type: ignore[misc]
+    tape.note(loss, found[0].replace(aux))
+    with autocast_off():
+        return backward(torch.ones_like(loss))[0]
+
+
+def _fresh_leaf(tensor: Tensor) -> Tensor:
+    return (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()
+
+
+def _accumulate(loss: Tensor, leaves: list[Tensor]) -> None:
+    run_backward(loss, leaves)
+    for leaf in leaves:  # The next backward adds to each in place.
+        if leaf.grad is not None and not leaf.grad.is_sparse and not owns_memory(leaf.grad):
+            leaf.grad = leaf.grad.clone()
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"

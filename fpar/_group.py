@@ -1,0 +1,143 @@
+"""What the maps need from a set of lanes, whether those are threads or processes.
+
+A value is either *whole*, the caller's own and the same in every process, or belongs to one lane.
+Lanes' values are held in dicts by lane, which have only the lanes that this process runs.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from fpar import _streams as streams
+from fpar._streams import Place
+from fpar._transfer import move
+from fpar._trees.mapping import map_together
+
+Parts = dict[int, list[Tensor]]
+
+
+class Header(NamedTuple):
+    """What a lane says that it is doing. All lanes at a collective must say the same."""
+
+    action: str
+    leaves: tuple[tuple[Any, ...], ...] = ()  # The path, dtype and shape of each.
+
+
+class Peers(Protocol):
+    """How the lanes of one call talk. The tensors that come back are new and differentiable."""
+
+    def share(self, lane: Any, header: Header, value: Any) -> list[Any]:
+        """Every lane's plain data."""
+
+    def sum(self, lane: Any, header: Header, tensors: list[Tensor]) -> list[Tensor]:
+        """The sums over lanes, with the same bits in each."""
+
+    def exchange(
+        self,
+        lane: Any,
+        header: Header,
+        columns: list[list[Tensor]],
+        to: Sequence[int],
+        senders: Sequence[int],
+    ) -> list[list[Tensor]]:
+        """Send `columns[k]` to lane `to[k]`, and return what each of `senders` sent here."""
+
+    def leave(self, lane: Any, error: BaseException | None) -> None:
+        """The lane's function has returned or raised: nobody may wait for it."""
+
+    def conclude(self, errors: dict[int, BaseException]) -> BaseException | None:
+        """The error that the call should raise, given those of this process's lanes."""
+
+
+class GradientSum(Protocol):
+    """Adds up the lanes' gradients for one training step, perhaps while backward still runs."""
+
+    def backward(self, lane: Any, loss: Tensor, leaves: list[Tensor]) -> None:
+        """Run the lane's last backward. Earlier ones have left gradients in `leaves`."""
+
+    def result(self) -> list[Tensor | None]:
+        """The whole gradient of each leaf, on the home device; None where no lane had one."""
+
+
+class Group(ABC):
+    """The lanes of one call. As a context, it orders their streams after and before the caller's."""
+
+    caller: str  # The public function, for errors.
+    devices: Sequence[torch.device]
+    places: dict[int, Place]
+    home: torch.device  # Where whole results go by default.
+
+    def __enter__(self) -> Self:
+        for place in self.places.values():
+            if place.stream is not None:
+                streams.wait(place, streams.current(place.device))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        for place in self.places.values():
+            if place.stream is not None:
+                streams.wait(streams.current(place.device), place)
+
+    def lend(self, lane: int, tree: Any) -> Any:
+        """A tree that stays on its device, made safe to use on the lane's stream."""
+        return self._switch_stream(lane, tree, inward=True)
+
+    def reclaim(self, lane: int, tree: Any) -> Any:
+        """A tree of the lane's that stays on its device, made safe to use on the caller's stream."""
+        return self._switch_stream(lane, tree, inward=False)
+
+    def _switch_stream(self, lane: int, tree: Any, inward: bool) -> Any:
+        place = self.places[lane]
+        if place.stream is None or place.stream == (mine := streams.current(place.device)).stream:
+            return tree
+        source, target = (mine, place) if inward else (place, mine)
+
+        def switch(tensors: list[Tensor]) -> list[Tensor]:
+            moved = iter(move([t for t in tensors if t.device == place.device], target, source))
+            return [next(moved) if t.device == place.device else t for t in tensors]
+
+        return map_together(switch, tree, self.caller)
+
+    @abstractmethod
+    def subset(self, lanes: Sequence[int]) -> Group:
+        """A group of only these lanes, numbered from 0."""
+
+    @abstractmethod
+    def spread(self, tensors: list[Tensor], *, copy: bool = False, guard: bool = False) -> Parts:
+        """Whole tensors in every lane. Without `copy` they may be shared. Backward is `total`."""
+
+    @abstractmethod
+    def deal(self, pieces: Sequence[list[Tensor]]) -> Parts:
+        """A copy of the whole tensors `pieces[i]` in lane i. Backward is `collect`."""
+
+    @abstractmethod
+    def collect(self, parts: Parts, device: torch.device) -> list[list[Tensor]]:
+        """All lanes' tensors, as whole ones on `device`."""
+
+    @abstractmethod
+    def total(self, parts: Parts, device: torch.device) -> list[Tensor]:
+        """The sum over lanes, in their order, as whole tensors on `device`."""
+
+    @abstractmethod
+    def share(self, values: dict[int, Any]) -> list[Any]:
+        """All lanes' trees. Another process's tensors are stand-ins with only shape and dtype."""
+
+    @abstractmethod
+    def peers(self) -> Peers:
+        """A new connection between the lanes, for one run."""
+
+    @abstractmethod
+    def gradient_sum(self) -> GradientSum:
+        """A new sum, for one training step."""

@@ -1,0 +1,108 @@
+"""Add up the gradients of lanes that are threads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpar._lanes.lane import Lane
+from fpar._streams import Place
+from fpar._torch.graph import owns_memory
+from fpar._transfer import add, total
+
+# Below this many elements, a hook costs more than adding during backward saves.
+_EARLY = 1 << 16
+_REST = -1
+
+
+def take_gradients(leaves: Sequence[Tensor]) -> list[Tensor | None]:
+    grads = [leaf.grad for leaf in leaves]
+    for leaf in leaves:
+        leaf.grad = None
+    return grads
+
+
+def run_backward(loss: Tensor, leaves: Sequence[Tensor]) -> None:
+    if loss.requires_grad and leaves:
+        torch.autograd.backward(loss, inputs=leaves)
+
+
+class DeviceSum:
+    """After backward, one lane at a time, on the home device."""
+
+    def __init__(self, places: Sequence[Place], home: Place) -> None:
+        self._places, self._home = places, home
+        self._parts: list[Any] = [None] * len(places)
+
+    def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
+        run_backward(loss, leaves)
+        self._parts[lane.index] = take_gradients(leaves)
+
+    def result(self) -> list[Tensor | None]:
+        return total(self._parts, self._places, self._home)
+
+
+class HostSum:
+    """During backward, in the lanes, so that each duplicate is freed as soon as it exists.
+
+    Lanes are the leaves of a fixed binary tree. At each fork the second to arrive adds and goes
+    on, so nobody waits, and timing cannot change the result.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._forks: dict[tuple[int, int, int], list[Any]] = {}
+        self._sums: dict[int, list[Tensor | None]] = {}
+
+    def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
+        large = [i for i, leaf in enumerate(leaves) if leaf.numel() >= _EARLY]
+        pending = set(large)
+
+        def submit(i: int, leaf: Tensor) -> None:
+            pending.remove(i)
+            self._climb(i, lane.index, take_gradients([leaf]))
+
+        hooks = [
+            leaves[i].register_post_accumulate_grad_hook(functools.partial(submit, i))
+            for i in large
+        ]
+        try:
+            run_backward(loss, leaves)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        for i in list(pending):
+            submit(i, leaves[i])
+        self._climb(_REST, lane.index, take_gradients(leaves))
+
+    def _climb(self, item: int, position: int, grads: list[Tensor | None]) -> None:
+        width = self._size
+        while width > 1:
+            if position ^ 1 < width:
+                key = item, width, position // 2
+                if self._forks.setdefault(key, grads) is grads:
+                    return
+                other = self._forks.pop(key)
+                grads = _add_all(other, grads) if position % 2 else _add_all(grads, other)
+            position, width = position // 2, (width + 1) // 2
+        self._sums[item] = grads
+
+    def result(self) -> list[Tensor | None]:
+        sums = self._sums.pop(_REST)
+        for i, (grad,) in self._sums.items():
+            sums[i] = grad
+        return sums
+
+
+def _add_all(left: list[Any], right: list[Any]) -> list[Any]:
+    return [b if a is None else a if b is None else _add(a, b) for a, b in zip(left, right)]
+
+
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    if owns_memory(a):
+        return a.add_(b)
+    return b.add_(a) if owns_memory(b) else add(a, b)

@@ -1,0 +1,67 @@
+"""One lane of one call, as the code that runs in it sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpar._lanes.turns import Turn
+from fpar._streams import Place
+from fpar._transfer import move
+from fpar._trees.structure import flatten
+
+
+class Lane:
+    """`here.lane`, while the lane runs."""
+
+    def __init__(self, call: Any, index: int, place: Place, depth: int, turn: Turn) -> None:
+        self.call, self.index, self.place, self.turn = call, index, place, turn
+        self.device = place.device
+        self.depth = depth  # How many transforms enclose the call.
+        self.collectives = 0
+        self.rows_done = 0  # In earlier micro-batches.
+        self.anchors: list[Tensor] = []  # What this lane's backward is sure to reach.
+        self.on_return: list[Callable[[], None]] = []
+        self.followed: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+
+    def invoke(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Call the user's function."""
+        self.turn.begin()
+        try:
+            result = fn(*args)
+            if self.turn.held:  # It may have returned a container that the next lane will refill.
+                leaves, _, structure = flatten(result, self.call.group.caller, "output")
+                result = structure.build(leaves)
+            return result
+        finally:
+            while self.on_return:
+                self.on_return.pop(0)()
+            self.turn.end()
+
+    def take_turns(self) -> None:
+        """Run alone among the lanes that ask, until the user's function returns."""
+        self.turn.take()
+
+    def follow(self, tensors: list[Tensor]) -> list[Tensor]:
+        """A Module's own tensors on this lane's device."""
+        device, grad = self.device, torch.is_grad_enabled()
+        away = {id(tensor): tensor for tensor in tensors if tensor.device != device}
+        if not away:
+            return tensors
+        new = [tensor for key, tensor in away.items() if (key, grad) not in self.followed]
+        for tensor, moved in zip(new, move(new, self.place)):
+            self.followed[id(tensor), grad] = tensor, moved
+        return [self.followed[id(t), grad][1] if id(t) in away else t for t in tensors]
+
+    def adopt(
+        self, buffers: list[Tensor], shared: list[bool], training: list[bool]
+    ) -> list[Tensor]:
+        """What this lane may update in place of a Module's buffers."""
+        return self.call.ledger.adopt(self, buffers, shared, training)
+
+    def rebind(self, old: Tensor, new: Tensor) -> None:
+        """The Module assigned `new` to the buffer that `adopt` gave as `old`."""
+        self.call.ledger.rebind(self, old, new)

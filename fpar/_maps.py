@@ -1,0 +1,271 @@
+"""Run a function in every lane: `spmd`, and the forms that rest on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from fpar._devices import CPU, DeviceLike, Devices, Streams, resolve_device, resolve_devices
+from fpar._devices import devices as default_devices
+from fpar._lanes.call import Call
+from fpar._lanes.lane import Lane
+from fpar._lanes.threads import open_group
+from fpar._moves import Sizes
+from fpar._shards import Shards
+from fpar._spans import span
+from fpar._torch.compiling import eager
+from fpar._trees.join import Rules, join
+from fpar._trees.split import Argument, check_dims
+from fpar._trees.structure import Prefix
+from fpar._weights import check_weight, shares, weigh
+
+IN_WORDS = (None, "items")
+OUT_WORDS = (None, "items", "sum", "mean", "max", "min", "stack", "keep")
+_KEEP = Prefix("out_dims", "keep")
+
+
+@eager
+def parallel_apply(
+    fn: Callable[..., Any] | Sequence[Callable[..., Any]],
+    *args: Any,
+    devices: Devices | None = None,
+    streams: Streams | None = None,
+) -> Shards[Any]:
+    """The results of calling `fn` in every lane at once, left on their devices.
+
+    >>> shards = fpar.scatter(torch.arange(5), ["cpu", "cpu"])
+    >>> list(fpar.parallel_apply(torch.sum, shards))
+    [tensor(3), tensor(7)]
+
+    Args:
+        fn: A function, or a sequence with one for each lane.
+        *args: Where an argument or a subtree is `Shards`, lane *i* gets entry *i*. Every lane
+            gets all of the rest, and must not write to it.
+        devices: By default those of the `Shards`, or else `fpar.devices()`.
+        streams: A stream for each lane to run on.
+    """
+    caller = "parallel_apply"
+    argument = Argument(args, caller, "args")
+    each = isinstance(fn, (Sequence, torch.nn.ModuleList))
+    if devices is None and isinstance(fn, Shards):
+        devices = fn.devices
+    group = open_group(caller, devices, streams, [argument])
+    functions: Any = fn if each else [fn] * len(group.devices)
+    if len(functions) != len(group.devices):
+        raise ValueError(
+            f"{caller}: there are {len(functions)} functions for {len(group.devices)} devices. "
+            "Pass one function, or one for each device."
+        )
+    for lane in group.places:
+        check_function(functions[lane], caller, modules=each)
+    with span("call", caller), Call(group, [argument]) as call:
+        results = call.run(
+            lambda lane: lane.invoke(functions[lane.index], *call.args[lane.index][0])
+        )
+        return join(group, results, "output", Rules(_KEEP), group.home)
+
+
+@eager
+def data_parallel(
+    fn: Callable[[Any, Any], Any],
+    params: Any,
+    inputs: Any,
+    devices: Devices | None = None,
+    *,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    sizes: Sizes | None = None,
+    weight: Callable[[Any], Any] | None = None,
+    pad: Any = None,
+    output_device: DeviceLike | None = None,
+    streams: Streams | None = None,
+) -> Any:
+    """`fn(params, inputs)`, computed with the rows of `inputs` split over the devices.
+
+    >>> w, x = torch.tensor(2.0), torch.arange(5.0)
+    >>> fpar.data_parallel(lambda w, x: w * x, w, x, ["cpu", "cpu"])
+    tensor([0., 2., 4., 6., 8.])
+    >>> fpar.data_parallel(lambda w, x: (w * x).mean(), w, x, ["cpu", "cpu"], out_dims="mean")
+    tensor(4.)
+
+    Devices that would get no rows are skipped. To train, `grad_and_value` is faster.
+
+    Args:
+        fn: Called as `fn(params, shard)`. It may write to its shard, but not to `params`.
+        params: Every lane gets all of it. `Shards` stay where they are.
+        inputs: The batch: one argument, never unpacked.
+        devices: By default those of any `Shards`, or else `fpar.devices()`.
+        in_dims: As `dim` in `scatter`.
+        out_dims: A prefix of the output. An int concatenates along that dimension; `"items"`
+            joins lists; `"sum"`, `"mean"`, `"max"` and `"min"` reduce over lanes; `"stack"` adds a
+            dimension; `None` is for a value that is the same in each; `"keep"` gives `Shards`.
+        sizes: As in `scatter`.
+        weight: A function from a shard to its weight in a `"mean"`; its rows by default.
+        pad: As in `gather`.
+        output_device: Where the result goes; the first device by default.
+        streams: A stream for each lane to run on.
+    """
+    caller = "data_parallel"
+    check_function(fn, caller)
+    check_weight(weight, caller)
+    rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad, stack_scalars=False)
+    dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
+    batch = Argument(inputs, caller, "inputs", dims, copy=True)
+    arguments = [Argument(params, caller, "params"), batch]
+    group = open_group(caller, devices, streams, arguments)
+    call = Call(group, arguments, batch, sizes, skip_idle=True)
+    return _map(call, fn, rules, weight and (lambda _, shard: weight(shard)), output_device)
+
+
+def spmd(
+    fn: Callable[..., Any],
+    axis_name: Hashable = None,
+    *,
+    devices: Devices | None = None,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    sizes: Sizes | None = None,
+    weight: Callable[..., Any] | None = None,
+    pad: Any = None,
+    output_device: DeviceLike | None = None,
+    streams: Streams | None = None,
+) -> Callable[..., Any]:
+    """A function that splits its arguments, runs `fn` on every device, and joins the results.
+
+    >>> normalize = fpar.spmd(lambda x: x / fpar.psum(x.sum()), devices=["cpu", "cpu"])
+    >>> normalize(torch.tensor([1.0, 3.0, 4.0]))
+    tensor([0.1250, 0.3750, 0.5000])
+
+    Shards keep their rank, may be uneven or empty, and 0-d outputs are stacked.
+
+    Args:
+        fn: Called in each lane with its part of each argument. It must not write to an argument
+            whose dim is `None`.
+        axis_name: A name that collectives in `fn` may refer to.
+        devices: By default those of any `Shards`, or else `fpar.devices()`.
+        in_dims: As `dim` in `scatter`, for the tuple of arguments.
+        out_dims: As in `data_parallel`.
+        sizes: As in `scatter`.
+        weight: Called with the same arguments as `fn`, gives the lane's weight in a `"mean"`.
+        pad: As in `gather`.
+        output_device: Where the result goes; the first device by default.
+        streams: A stream for each lane to run on.
+    """
+    caller = "spmd"
+    devices = _check_map(caller, fn, axis_name, devices)
+    check_weight(weight, caller)
+    dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
+    rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad)
+
+    @eager
+    def mapped(*args: Any) -> Any:
+        argument = Argument(args, caller, "args", dims, fields=True)
+        group = open_group(caller, devices, streams, [argument])
+        call = Call(group, [argument], argument, sizes, axis_name=axis_name)
+        weigh_args = weight and (lambda args: weight(*args))
+        return _map(call, lambda args: fn(*args), rules, weigh_args, output_device)
+
+    return mapped
+
+
+def pmap(
+    fn: Callable[..., Any],
+    axis_name: Hashable = None,
+    *,
+    devices: Devices | None = None,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    streams: Streams | None = None,
+) -> Callable[..., Any]:
+    """A function that maps `fn` over a dimension with one entry for each device, as in JAX.
+
+    >>> fpar.pmap(lambda row: row - fpar.pmean(row), devices=["cpu", "cpu"])(torch.eye(2))
+    tensor([[ 0.5000, -0.5000],
+            [-0.5000,  0.5000]])
+
+    Args:
+        fn: Called in each lane with the mapped dimension removed.
+        axis_name: A name that collectives in `fn` may refer to.
+        devices: By default those of any `Shards`, or else one for each entry: the first of the
+            accelerators, or that many CPU lanes.
+        in_dims: A prefix of the arguments: the mapped dimension, or `None` for all of a leaf.
+        out_dims: A prefix of the output: where the lanes' results are stacked, or any of
+            `data_parallel`'s other rules.
+        streams: A stream for each lane to run on.
+    """
+    caller = "pmap"
+    devices = _check_map(caller, fn, axis_name, devices)
+    dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
+    rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), new_dim=True)
+
+    @eager
+    def mapped(*args: Any) -> Any:
+        argument = Argument(args, caller, "args", dims, fields=True, squeeze=True)
+        group = open_group(caller, devices or _one_each(argument), streams, [argument])
+        count = len(group.devices)
+        if argument.rows not in (None, count):
+            raise ValueError(
+                f"{caller}: {argument.path(argument.split[0])} has {argument.rows} entries along "
+                f"its mapped dimension, but there are {count} devices. Reshape it, or use spmd."
+            )
+        call = Call(group, [argument], axis_name=axis_name)
+        call.rows = [1] * count
+        return _map(call, lambda args: fn(*args), rules, None, None)
+
+    return mapped
+
+
+def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_device: Any) -> Any:
+    group = call.group
+    device = group.home
+    if output_device is not None:
+        device = resolve_device(output_device, group.caller, "output_device")
+
+    def work(lane: Lane) -> Any:
+        return lane.invoke(fn, *call.args[lane.index])
+
+    def lane_shares() -> list[float]:
+        ambiguous = weights is None and any(a.batch_is_resident() for a in call.arguments)
+        rows = call.known_rows('"mean"') if ambiguous else call.rows
+        return shares(weights, rows, [1] * len(group.devices))
+
+    with span("call", group.caller), call:
+        weights = None
+        if weight is not None:  # Before `fn`, which may write to its shard.
+            pieces = {lane: [args] for lane, args in call.args.items()}
+            weights = [value for (value,) in weigh(group, weight, pieces)]  # type: ignore[arg-type]
+        results = call.run(work)
+        with span("move", "gather"):
+            return join(group, results, "output", rules._replace(shares=lane_shares), device)
+
+
+def _one_each(argument: Argument) -> Sequence[torch.device] | None:
+    """A default device for each entry of pmap's mapped dimension."""
+    if argument.resident or not argument.rows:
+        return None
+    found = default_devices()
+    if type(found) is not tuple:
+        return found
+    return default_devices("cpu", argument.rows) if found[0] is CPU else found[: argument.rows]
+
+
+def check_function(fn: Any, caller: str, modules: bool = False) -> None:
+    if isinstance(fn, torch.nn.Module) and not modules:
+        raise TypeError(
+            f"{caller}: fn is a {type(fn).__name__}, and all lanes would share that one Module. "
+            "Pass fpar.functional(module), with dict(module.named_parameters()) as its params."
+        )
+    if not callable(fn):
+        raise TypeError(f"{caller}: fn must be callable, not a {type(fn).__name__}.")
+
+
+def _check_map(caller: str, fn: Any, axis_name: Any, devices: Any) -> Any:
+    check_function(fn, caller)
+    if isinstance(axis_name, Sequence) and not isinstance(axis_name, str):
+        raise TypeError(
+            f'{caller}: axis_name is {axis_name!r:.60}, but must be a name such as "i". '
+            "Pass devices by keyword."
+        )
+    return None if devices is None else resolve_devices(devices, caller)

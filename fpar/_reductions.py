@@ -1,0 +1,55 @@
+"""The ways of reducing over lanes, shared by `reduce`, `out_dims` and `all_reduce`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpar._trees.leaves import is_array
+
+# Sums are not here: they are linear, so they are added up on the way rather than afterwards.
+COMBINE: dict[Any, Callable[[Any, Any], Any]] = {
+    "max": lambda a, b: a if a != a or a >= b else b,
+    "min": lambda a, b: a if a != a or a <= b else b,
+    "prod": operator.mul,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+}
+OPS = ("sum", "mean", *COMBINE)
+
+
+def check_op(op: Any, caller: str) -> None:
+    if not isinstance(op, str) or op not in OPS:
+        error = ValueError if isinstance(op, str) else TypeError
+        raise error(f"{caller}: op is {op!r:.60}. Use one of {', '.join(map(repr, OPS))}.")
+
+
+def summable(tensor: Tensor) -> Tensor:
+    """Booleans are counted, as in `torch.sum`."""
+    return tensor.long() if tensor.dtype == torch.bool else tensor
+
+
+def combine(op: str, values: Sequence[Any], where: object) -> Any:
+    """Reduce tensors, arrays or numbers, in order."""
+    first = values[0]
+    if isinstance(first, Tensor):
+        inexact, unordered = first.is_floating_point() or first.is_complex(), first.is_complex()
+    else:
+        inexact, unordered = isinstance(first, (float, complex)), isinstance(first, complex)
+    if (op in ("and", "or", "xor") and inexact) or (op in ("max", "min") and unordered):
+        kind = getattr(first, "dtype", type(first).__name__)
+        needs = "real numbers" if op in ("max", "min") else "integers or booleans"
+        raise TypeError(f"{where} is {kind}, but op {op!r} needs {needs}. Convert it first.")
+    if op in ("max", "min") and isinstance(first, Tensor):
+        # Unlike a chain of `maximum`, this shares a tie's gradient evenly.
+        return getattr(torch.stack(list(values)), "a" + op)(0)
+    if op in ("max", "min") and is_array(first):
+        return getattr(sys.modules["numpy"], op)(values, 0)
+    return functools.reduce(COMBINE[op], values)

@@ -1,0 +1,130 @@
+"""One value for each device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+
+from fpar._devices import CPU, MAX_LANES, Devices, JobDevices, parse_device
+from fpar._torch import pytree
+
+T = TypeVar("T")
+
+
+class Shards(Sequence[T]):
+    """An immutable sequence with one value for each device.
+
+    >>> shards = fpar.Shards([torch.zeros(2), torch.ones(1)], ["cpu", "cpu"])
+    >>> len(shards), shards[1], shards.devices[1]
+    (2, tensor([1.]), device(type='cpu'))
+
+    Wherever an argument of a map, or a subtree of one, is `Shards`, lane *i* gets entry *i* and
+    nothing moves. `Shards` is a pytree node, and survives pickling and `torch.load`.
+
+    Args:
+        values: One tree for each device, already on it. They need not be alike.
+        devices: The devices, which may repeat.
+    """
+
+    __module__ = "fpar"  # Pickles name the class by this.
+    __slots__ = ("_devices", "_values")
+    _devices: Sequence[torch.device]
+    _values: dict[int, T]  # By lane. In a job of several processes, only this one's.
+
+    def __init__(self, values: Iterable[T], devices: Devices) -> None:
+        if isinstance(values, (Mapping, str)) or not isinstance(values, Iterable):
+            raise TypeError(f"Shards: values must be a list, not a {type(values).__name__}.")
+        if isinstance(devices, str) or not isinstance(devices, Iterable):
+            raise TypeError(f"Shards: devices must be a list of devices, not {devices!r:.60}.")
+        if not isinstance(devices, JobDevices):
+            # They need not exist: a checkpoint opens on any machine.
+            named = zip(range(MAX_LANES + 1), devices)
+            devices = tuple(_indexed(parse_device(d, "Shards", f"devices[{i}]")) for i, d in named)
+        if not 1 <= len(devices) <= MAX_LANES:
+            raise ValueError(f"Shards: there must be from 1 to {MAX_LANES} devices.")
+        values = list(values)
+        if len(values) != len(devices):
+            raise ValueError(
+                f"Shards: there are {len(values)} values for {len(devices)} devices. "
+                "Pass one value for each device."
+            )
+        self._devices = devices
+        self._values = {lane: values[lane] for lane in _local(devices)}
+
+    @property
+    def devices(self) -> Sequence[torch.device]:
+        """The device of each entry."""
+        return self._devices
+
+    def __len__(self) -> int:
+        return len(self._devices)
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.__getitem__, range(len(self._devices)))
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> Shards[T]: ...
+    def __getitem__(self, index: int | slice) -> T | Shards[T]:
+        if type(index) is int and index in self._values:
+            return self._values[index]
+        try:
+            lanes = range(len(self._devices))[index]
+        except TypeError:
+            raise TypeError(
+                f"Shards are indexed by lane, not by {index!r:.60}. For that field of lane 0, "
+                "index by 0 first; for the whole, use fpar.gather."
+            ) from None
+        except IndexError:
+            raise IndexError(f"Shards: there is no lane {index} among {len(self)}.") from None
+        if isinstance(lanes, range):
+            return Shards([self[i] for i in lanes], [self._devices[i] for i in lanes])
+        if lanes not in self._values:
+            raise RuntimeError(
+                f"Shards: entry {lanes} belongs to another process; this one has "
+                f"{list(self._values)}. Use fpar.gather to get all of them."
+            )
+        return self._values[lanes]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The stored format is a call of the public constructor, so every release can open it.
+        return Shards, (list(self), [str(device) for device in self._devices])
+
+    def __repr__(self) -> str:
+        return f"Shards({list(self._values.values())}, {[str(d) for d in self._devices]})"
+
+
+def make_shards(values: dict[int, T], devices: Sequence[torch.device]) -> Shards[T]:
+    """Shards of this process's `values`, by lane, with no checks."""
+    shards: Shards[T] = Shards.__new__(Shards)
+    shards._values, shards._devices = values, devices
+    return shards
+
+
+def entries(shards: Shards[T]) -> dict[int, T]:
+    """The values that this process has, by lane."""
+    return shards._values
+
+
+def _local(devices: Sequence[torch.device]) -> Sequence[int]:
+    return devices.local if isinstance(devices, JobDevices) else range(len(devices))
+
+
+def _indexed(device: torch.device) -> torch.device:
+    if device is CPU or device.index is not None:
+        return device
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    if kind is None or kind.type != device.type:
+        return device
+    return torch.device(device.type, torch.accelerator.current_device_index())
+
+
+pytree.register(
+    Shards,
+    lambda shards: (list(entries(shards).values()), shards.devices),
+    lambda values, devices: make_shards(dict(zip(_local(devices), values)), devices),
+)
+torch.serialization.add_safe_globals([Shards])

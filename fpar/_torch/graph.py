@@ -1,0 +1,68 @@
+"""Add nodes to the autograd graph of the innermost transform, and walk that graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch as functorch
+from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.graph import Node, get_gradient_edge
+
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+class FparLink(_SingleLevelFunction):
+    """A node between tensors that exist already. The profiler shows its name."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Any, materialize: bool, outputs: Any, *inputs: Tensor) -> Any:
+        ctx.rule = backward
+        ctx.set_materialize_grads(materialize)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, None, None, *ctx.rule(grads)
+
+
+def link(
+    backward: Callable[[Sequence[Any]], Sequence[Any]],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    materialize: bool = False,
+) -> list[Tensor]:
+    """`outputs` as the results of a node whose `backward` maps their gradients to the inputs'."""
+    allowed = functorch.get_single_level_autograd_function_allowed()
+    functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        return list(FparLink.apply(backward, materialize, outputs, *inputs))
+    finally:
+        functorch.set_single_level_autograd_function_allowed(allowed)
+
+
+def node_of(tensor: Tensor) -> Node:
+    """The node that takes the gradient of a tensor which requires one."""
+    return tensor.grad_fn or get_gradient_edge(tensor).node
+
+
+def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Node]:
+    """Every node that backward from these tensors could reach, each once."""
+    pending: list[Any] = [node_of(tensor) for tensor in tensors if tensor.requires_grad]
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            pending += [edge[0] for edge in node.next_functions]
+
+
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor shares its memory. Backward may hand out views of one gradient."""
+    if type(tensor) is not Tensor or tensor.layout != torch.strided:
+        return False
+    # The storage object that we ask through is the second user.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2

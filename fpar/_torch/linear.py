@@ -1,0 +1,235 @@
+"""Linear operations that every transform understands, to any order.
+
+An operation says what it does to plain tensors and what its transpose is. `apply` derives the
+rest by peeling off one transform at a time: vmap's dimension rides along, tangents ride along as
+extra leaves, and reverse mode gets one node whose backward is the transpose.
+
+`autograd.Function` does the same peeling but cannot serve: `functionalize` refuses it, it cannot
+stop at the transforms that lanes share, and it makes exactly one node at each level.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import chain, compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch as functorch
+from torch._functorch import pyfunctorch
+from torch.autograd import forward_ad
+
+from fpar._torch import transforms
+from fpar._torch.graph import link
+
+# Lists of equal length, such as one for each lane. Position i in each is a part of leaf i.
+Columns = list[list[Tensor]]
+
+
+class Linear:
+    """A map from columns to columns that is linear, and treats all leaves and shapes alike."""
+
+    depth = 0  # How many of the outermost transforms `plain` deals with itself.
+    materialize = False  # Whether `transpose` gets zeros in place of None.
+
+    def run(self, columns: Columns) -> Columns:
+        """The values. A leaf that requires grad must come out as a new tensor object."""
+        raise NotImplementedError
+
+    def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
+        """The inputs' gradients from the outputs', by way of `apply`."""
+        raise NotImplementedError
+
+    def agree(self, transform: str, flags: list[bool]) -> list[bool]:
+        """The leaves that a transform follows in any lane, given those that it follows here."""
+        return flags
+
+    def anchors(self) -> list[Tensor]:
+        """Extra inputs that keep the node in backward when only other lanes need it there."""
+        return [torch.empty(0, device="cpu", requires_grad=True)] if not transforms.depth() else []
+
+    def plain(self, columns: Columns) -> Columns:
+        """Run with no transform left to peel off."""
+        tracked = requiring_grad(columns)
+        if not any(tracked):
+            return self.run(columns)
+        with torch.no_grad():
+            outputs = self.run(columns)
+        return track(self, columns, outputs, tracked)
+
+    def record(self, inputs: Columns, outputs: Columns) -> Columns:
+        """Join outputs to inputs in the autograd graph."""
+        width = len(inputs[0])
+        flat = list(chain(*inputs))
+        anchors = [] if any(tensor.requires_grad for tensor in flat) else self.anchors()
+        unused = [None] * len(anchors)
+
+        def backward(grads: Sequence[Any]) -> list[Any]:
+            return list(chain(*self.transpose(_columns(grads, width)), unused))
+
+        linked = link(backward, flat + anchors, list(chain(*outputs)), self.materialize)
+        return _columns(linked, width)
+
+
+def apply(op: Linear, columns: Columns) -> Columns:
+    """`op` of the columns, under whatever transforms are active."""
+    columns = [list(map(functorch.unwrap_if_dead, column)) for column in columns]
+    depth = transforms.depth()
+    if depth > op.depth:
+        top = pyfunctorch.retrieve_current_functorch_interpreter()
+        return _RULES[top.key()](op, columns, top)
+    if not depth:
+        if transforms.in_legacy_vmap() and any(_any(functorch.is_legacy_batchedtensor, columns)):
+            return _legacy_vmap(op, columns)
+        if forward_ad._current_level >= 0 and any(dual := _any(_has_tangent, columns)):
+            primal = lambda tensor: forward_ad.unpack_dual(tensor).primal
+            both = _with_tangents(_map(primal, columns, dual), columns, dual)
+            return _as_duals(apply(op, both), dual)
+    return op.plain(columns)
+
+
+def requiring_grad(columns: Columns) -> list[bool]:
+    if not torch.is_grad_enabled():
+        return [False] * len(columns[0])
+    if len(columns) == 1:
+        return [tensor.requires_grad for tensor in columns[0]]
+    return _any(lambda tensor: tensor.requires_grad, columns)
+
+
+def track(op: Linear, inputs: Columns, outputs: Columns, tracked: list[bool]) -> Columns:
+    """Record the tracked leaves only, so that the others do not start to require grad."""
+    if all(tracked):
+        return op.record(inputs, outputs)
+    select = lambda columns: [list(compress(column, tracked)) for column in columns]
+    recorded = map(iter, op.record(select(inputs), select(outputs)))
+    return [
+        [next(new) if flag else tensor for tensor, flag in zip(column, tracked)]
+        for column, new in zip(outputs, recorded)
+    ]
+
+
+def _grad(op: Linear, columns: Columns, top: Any) -> Columns:
+    level, enabled = top.level(), torch.is_grad_enabled()
+    followed = lambda t: enabled and functorch.maybe_get_level(t) == level and t.requires_grad
+    tracked = op.agree("grad", _any(followed, columns))
+    bare = _map(lambda t: functorch._unwrap_for_grad(t, level), columns)
+    with top.lower():
+        outputs = apply(op, bare)
+    wrap = lambda t: functorch._wrap_for_grad(t, level)
+    outputs = _map(wrap, outputs)
+    if not any(tracked):
+        return outputs
+    lift = lambda t: t if functorch.maybe_get_level(t) == level else wrap(t)
+    return track(op, _map(lift, columns, tracked), outputs, tracked)
+
+
+def _jvp(op: Linear, columns: Columns, top: Any) -> Columns:
+    level = top.level()
+    followed = lambda t: functorch.maybe_get_level(t) == level and _has_tangent(t)
+    dual = op.agree("jvp", _any(followed, columns))
+    both = _with_tangents(columns, columns, dual, followed)
+    bare = _map(lambda t: functorch._unwrap_for_grad(t, level), both)
+    with top.lower():
+        outputs = apply(op, bare)
+    return _as_duals(_map(lambda t: functorch._wrap_for_grad(t, level), outputs), dual)
+
+
+def _vmap(op: Linear, columns: Columns, top: Any) -> Columns:
+    level, size = top.level(), top.batch_size()
+    followed = lambda t: functorch.maybe_get_level(t) == level
+    batched = op.agree(f"vmap over {size}", _any(followed, columns))
+
+    def batch_first(tensor: Tensor) -> Tensor:
+        tensor, dim = functorch._unwrap_batched(tensor, level)
+        if dim is None:
+            return tensor.expand(size, *tensor.shape)
+        return tensor.movedim(dim, 0) if dim else tensor
+
+    with top.lower():
+        outputs = apply(op, _map(batch_first, columns, batched))
+    return _map(lambda t: functorch._add_batch_dim(t, 0, level), outputs, batched)
+
+
+def _functionalize(op: Linear, columns: Columns, top: Any) -> Columns:
+    level, originals = top.level(), {}
+
+    def unwrap(tensor: Tensor) -> Tensor:
+        if functorch.maybe_get_level(tensor) != level:
+            return tensor
+        torch._sync(tensor)
+        bare = functorch._unwrap_functional_tensor(tensor, top.functionalize_add_back_views())
+        originals[id(bare)] = tensor
+        return bare
+
+    def wrap(tensor: Tensor) -> Tensor:
+        if id(tensor) in originals:  # It was passed through, so writes to it must show.
+            return originals[id(tensor)]
+        return functorch._wrap_functional_tensor(tensor, level)
+
+    bare = _map(unwrap, columns)
+    with top.lower():
+        outputs = apply(op, bare)
+    return _map(wrap, outputs)
+
+
+def _legacy_vmap(op: Linear, columns: Columns) -> Columns:
+    batched = _any(functorch.is_legacy_batchedtensor, columns)
+    sample = next(filter(functorch.is_legacy_batchedtensor, chain(*columns)))
+    # Such a tensor does not tell its level: removing that one keeps a size other than 0.
+    sizes = ((level, len(torch._remove_batch_dim(sample, level, 0, 0))) for level in range(1, 64))
+    level, size = next((level, size) for level, size in sizes if size)
+    outputs = apply(
+        op, _map(lambda t: torch._remove_batch_dim(t, level, size, 0), columns, batched)
+    )
+    return _map(lambda t: torch._add_batch_dim(t, 0, level), outputs, batched)
+
+
+_RULES: dict[Any, Callable[[Linear, Columns, Any], Columns]] = {
+    functorch.TransformType.Grad: _grad,
+    functorch.TransformType.Jvp: _jvp,
+    functorch.TransformType.Vmap: _vmap,
+    functorch.TransformType.Functionalize: _functionalize,
+}
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _with_tangents(
+    primals: Columns,
+    duals: Columns,
+    dual: list[bool],
+    followed: Callable[[Tensor], bool] = _has_tangent,
+) -> Columns:
+    def tangent(tensor: Tensor) -> Any:
+        if followed(tensor):
+            return forward_ad.unpack_dual(tensor).tangent
+        return torch.zeros_like(tensor)
+
+    return [p + [tangent(t) for t in compress(d, dual)] for p, d in zip(primals, duals)]
+
+
+def _as_duals(columns: Columns, dual: list[bool]) -> Columns:
+    tangents = (iter(column[len(dual) :]) for column in columns)
+    return [
+        [forward_ad.make_dual(t, next(rest)) if flag else t for t, flag in zip(column, dual)]
+        for column, rest in zip(columns, tangents)
+    ]
+
+
+def _any(test: Callable[[Tensor], bool], columns: Columns) -> list[bool]:
+    return [any(map(test, leaf)) for leaf in zip(*columns)]
+
+
+def _map(
+    fn: Callable[[Tensor], Tensor], columns: Columns, only: list[bool] | None = None
+) -> Columns:
+    if only is None:
+        return [list(map(fn, column)) for column in columns]
+    return [[fn(t) if flag else t for t, flag in zip(column, only)] for column in columns]
+
+
+def _columns(flat: Sequence[Any], width: int) -> list[list[Any]]:
+    return [list(flat[start : start + width]) for start in range(0, len(flat), width)]

@@ -1,0 +1,60 @@
+"""C functions in and under libtorch that Python has no binding for. Each may be missing."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PROFILER = "_ZN5torch8autograd8profiler"
+
+
+@functools.cache
+def function(name: str, *, blocking: bool = False) -> Any:
+    """A function from libtorch or a library that it links, such as its OpenMP runtime, or None.
+
+    Only a `blocking` one releases the GIL: for the others, getting it back would be the cost.
+    """
+    for suffix in "so", "dylib":
+        path = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"
+        if path.exists():
+            return getattr((ctypes.CDLL if blocking else ctypes.PyDLL)(str(path)), name, None)
+    return None
+
+
+def set_thread_count(count: int) -> int:
+    """Limit this thread's intra-op threads, and unlike `set_num_threads`, no later thread's.
+
+    Returns the count now in force, which is unchanged where torch has no OpenMP.
+    """
+    if (before := torch.get_num_threads()) == count:
+        return count
+    if (omp := function("omp_set_num_threads")) is None:
+        return before
+    omp(count)
+    # Inside a team, MKL sees for itself that it has one thread.
+    if not function("omp_get_level")() and (mkl := function("MKL_Set_Num_Threads_Local")):
+        mkl(count)
+    return count
+
+
+@contextlib.contextmanager
+def joined_profiler() -> Iterator[None]:
+    """Report this thread's ops to the profiler that another thread started."""
+    running = function(f"{_PROFILER}29isProfilerEnabledInMainThreadEv")
+    join = function(f"{_PROFILER}27enableProfilerInChildThreadEv")
+    leave = function(f"{_PROFILER}28disableProfilerInChildThreadEv")
+    joinable = running and join and leave and running() & 0xFF  # It returns a C++ bool.
+    if not joinable or torch._C._autograd._profiler_enabled():
+        yield
+        return
+    join()
+    try:
+        yield
+    finally:
+        leave()

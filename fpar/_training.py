@@ -1,0 +1,287 @@
+"""The gradient of the whole batch, with backward running inside the lanes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpar import _streams
+from fpar._devices import Devices, Streams, is_integer, resolve_devices
+from fpar._gradients import Piece, Tape, detached_gradients, transformed_gradients
+from fpar._group import Group
+from fpar._lanes.call import Call
+from fpar._lanes.lane import Lane
+from fpar._lanes.threads import Threads, open_group
+from fpar._maps import IN_WORDS, OUT_WORDS, check_function
+from fpar._moves import Sizes
+from fpar._shards import Shards, make_shards
+from fpar._spans import span
+from fpar._torch import transforms
+from fpar._torch.compiling import eager
+from fpar._transfer import move
+from fpar._trees.join import Rules, join
+from fpar._trees.leaves import holds_tensors, is_array
+from fpar._trees.mapping import Tensors
+from fpar._trees.rows import balanced
+from fpar._trees.split import Argument, Delivery, check_dims
+from fpar._trees.structure import Prefix, Structure, flatten
+from fpar._weights import check_weight, shares, weigh
+
+_CALLER = "grad_and_value"
+
+
+def grad_and_value(
+    fn: Callable[..., Any],
+    *,
+    devices: Devices | None = None,
+    has_aux: bool = False,
+    reduction: str = "mean",
+    in_dims: Any = 0,
+    aux_dims: Any = 0,
+    sizes: Sizes | None = None,
+    weight: Callable[[Any], Any] | None = None,
+    micro_batch: int | None = None,
+    create_graph: bool = False,
+    materialize_grads: bool = True,
+    streams: Streams | None = None,
+) -> Callable[..., tuple[Any, Any]]:
+    """A function from `(params, inputs, *rest)` to `(grads, loss)` for the whole batch.
+
+    >>> step = fpar.grad_and_value(lambda w, x: (w * x).mean(), devices=["cpu", "cpu"])
+    >>> step(torch.tensor(2.0), torch.arange(5.0))
+    (tensor(2.), tensor(4.))
+
+    Gradients sit where `params` do, and resident `params` get the whole gradient on every device.
+    Results are detached, unless `create_graph` is set or a `torch.func` transform encloses the call.
+
+    Args:
+        fn: Called as `fn(params, shard, *rest)`, and returns the loss of its rows. `rest` is for
+            frozen weights, buffers and constants: replicated, and never differentiated.
+        devices: By default those of any `Shards`, or else `fpar.devices()`.
+        has_aux: `fn` returns `(loss, aux)`, and the result is `(grads, (loss, aux))`.
+        reduction: Whether the loss is a `"mean"` or a `"sum"` over rows.
+        in_dims: As `dim` in `scatter`.
+        aux_dims: As `out_dims` in `data_parallel`, for `aux`.
+        sizes: As in `scatter`.
+        weight: A function from a shard to its weight in a mean, such as its count of tokens.
+        micro_batch: Work through each shard in pieces of at most this many rows, to save memory.
+            Collectives cannot be used then.
+        create_graph: Keep the results differentiable.
+        materialize_grads: Give zeros for leaves that the loss does not use, rather than `None`.
+        streams: A stream for each lane to run on.
+    """
+    check_function(fn, _CALLER)
+    check_weight(weight, _CALLER)
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f'{_CALLER}: reduction is {reduction!r:.60}. Use "mean" or "sum".')
+    if micro_batch is not None:
+        _check_micro_batch(micro_batch, aux_dims if has_aux else 0)
+    step = _Step(
+        fn,
+        None if devices is None else resolve_devices(devices, _CALLER),
+        has_aux,
+        reduction,
+        check_dims(in_dims, _CALLER, "in_dims", IN_WORDS),
+        check_dims(aux_dims, _CALLER, "aux_dims", OUT_WORDS),
+        sizes,
+        weight,
+        micro_batch,
+        materialize_grads,
+        streams,
+    )
+
+    @eager
+    def grads_and_loss(params: Any, inputs: Any, *rest: Any) -> tuple[Any, Any]:
+        detached = not (create_graph or transforms.depth())
+        with contextlib.ExitStack() as modes:
+            if torch.is_inference_mode_enabled():  # Like no_grad, it is no reason to give zeros.
+                modes.enter_context(torch.inference_mode(False))
+                modes.enter_context(torch.no_grad())
+            if detached:
+                modes.enter_context(torch.no_grad())
+            with span("call", _CALLER):
+                return step.run(params, inputs, rest, detached)
+
+    return grads_and_loss
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    fn: Callable[..., Any]
+    devices: Any
+    has_aux: bool
+    reduction: str
+    in_dims: Prefix
+    aux_dims: Prefix
+    sizes: Any
+    weight: Any
+    micro_batch: int | None
+    materialize: bool
+    streams: Any
+
+    def run(self, params: Any, inputs: Any, rest: Any, detached: bool) -> tuple[Any, Any]:
+        batch = Argument(inputs, _CALLER, "inputs", self.in_dims, copy=True)
+        arguments = [Argument(params, _CALLER, "params"), batch]
+        if rest:
+            arguments.append(Argument(rest, _CALLER, "rest"))
+        everyone = open_group(_CALLER, self.devices, self.streams, arguments)
+        with everyone, Call(everyone, arguments, batch, self.sizes, skip_idle=True) as call:
+            group = call.group
+            if self.micro_batch is not None:
+                call.no_collectives = "with micro_batch, a lane never has its whole shard at once"
+            tapes, lane_shares = self.prepare(call)
+            summed = group.gradient_sum() if detached else None
+
+            def work(lane: Lane) -> Any:
+                tape = tapes[lane.index]
+                if summed is None:
+                    transformed_gradients(lane, tape)
+                else:
+                    detached_gradients(lane, tape, summed)
+                return self.join_pieces(lane, tape)
+
+            results = call.run(work)
+            with span("move", "reduce"):
+                grads = summed.result() if summed else _sum_kept(group, tapes)
+                losses = {lane: [tape.loss] for lane, tape in tapes.items()}
+                (value,) = group.total(losses, group.home)
+                if self.has_aux:
+                    rules = Rules(self.aux_dims, None, lambda: lane_shares, stack_scalars=False)
+                    value = value, join(group, results, "aux", rules, group.home)
+                return self.place(grads, next(iter(tapes.values())), arguments[0], everyone), value
+
+    def prepare(self, call: Call) -> tuple[dict[int, Tape], list[float]]:
+        """What each lane is to differentiate, and each lane's share of a mean."""
+        group, count = call.group, len(call.group.devices)
+        rows = [self.piece_sizes(size) for size in call.rows or [1] * count]
+        shards = {i: self.cut(call, i, rows[i]) for i in group.places}
+        weights = None
+        if self.weight is not None:
+            pieces = {i: [(shard,) for shard in own] for i, own in shards.items()}
+            weights = sum(weigh(group, self.weight, pieces), [])  # type: ignore[arg-type]
+        sizes = [size for own in rows for size in own]
+        flat = iter(shares(weights, sizes, [1] * len(sizes)))
+        parts = [list(islice(flat, len(own))) for own in rows]
+        tapes: dict[int, Tape] = {}
+        for i, (params, _, *rest) in call.args.items():
+            if tapes:
+                first, remedy = next(iter(tapes.values())), "Replicas must be alike."
+                leaves = first.structure.align(params, "the first lane", f"lane {i}", remedy)
+                structure = first.structure
+            else:
+                leaves, _, structure = flatten(params, _CALLER, "params")
+                _check_differentiable(leaves, structure)
+            if tapes and call.arguments[0].resident:
+                _check_alike(first.leaves, leaves, structure, i)
+            scales = parts[i] if self.reduction == "mean" else [1.0] * len(parts[i])
+            work = list(map(Piece, shards[i], rows[i], scales, parts[i]))
+            tapes[i] = Tape(self.fn, self.has_aux, leaves, structure, work, rest[0] if rest else ())
+        return tapes, list(map(sum, parts))
+
+    def piece_sizes(self, rows: int) -> list[int]:
+        return balanced(rows, max(1, -(-rows // self.micro_batch))) if self.micro_batch else [rows]
+
+    def cut(self, call: Call, lane: int, sizes: list[int]) -> list[Any]:
+        shard, place = call.args[lane][1], call.group.places[lane]
+        if len(sizes) == 1:
+            return [shard]
+        with _streams.on(place):
+            argument = Argument(shard, _CALLER, "inputs", self.in_dims, copy=True)
+            group = Threads(_CALLER, [place] * len(sizes))
+            return list(Delivery(argument, group, sizes).trees.values())
+
+    def join_pieces(self, lane: Lane, tape: Tape) -> Any:
+        """One `aux` for the lane."""
+        if not self.has_aux or len(tape.aux) == 1:
+            return tape.aux[0]
+        group = Threads(_CALLER, [lane.place] * len(tape.aux))
+        own = shares([piece.share for piece in tape.pieces], [1] * len(tape.aux))
+        rules = Rules(self.aux_dims, None, lambda: own, stack_scalars=False)
+        return join(group, dict(enumerate(tape.aux)), "aux", rules, lane.device)
+
+    def place(self, grads: list[Any], tape: Tape, params: Argument, group: Group) -> Any:
+        """The tree of gradients, with each where its parameter is."""
+        found = iter(grads)
+        leaves = [next(found) if isinstance(leaf, Tensor) else None for leaf in tape.leaves]
+        if self.materialize:
+            for i, (grad, leaf) in enumerate(zip(leaves, tape.leaves)):
+                if grad is None and isinstance(leaf, Tensor):
+                    leaves[i] = torch.zeros_like(leaf, device=group.home)
+        if params.resident:
+            leaves = params.structure.align(tape.structure.build(leaves), "", "", "")
+        away: dict[torch.device, list[int]] = {}
+        for i in params.shared:
+            if leaves[i] is not None and (device := params.leaves[i].device) != group.home:
+                away.setdefault(device, []).append(i)
+        for device, positions in away.items():
+            moved = move([leaves[i] for i in positions], _streams.current(device))
+            for i, grad in zip(positions, moved):
+                leaves[i] = grad
+        if params.resident:
+            replicas = _replicate([leaves[i] for i in params.resident], group)
+            for i, shards in zip(params.resident, replicas):
+                leaves[i] = shards
+        return params.structure.build(leaves)
+
+
+def _replicate(trees: list[Any], group: Group) -> list[Shards[Any]]:
+    found = Tensors(trees, _CALLER)
+    parts = group.spread(found.tensors, copy=True).items()
+    copies = {lane: group.reclaim(lane, found.replace(tensors)) for lane, tensors in parts}
+    return [
+        make_shards({lane: copy[i] for lane, copy in copies.items()}, group.devices)
+        for i in range(len(trees))
+    ]
+
+
+def _sum_kept(group: Group, tapes: dict[int, Tape]) -> list[Tensor | None]:
+    """The differentiable sum of gradients that the lanes kept."""
+    used = map(any, zip(*group.share({lane: tape.used for lane, tape in tapes.items()})))
+    sums = group.total({lane: tape.grads for lane, tape in tapes.items()}, group.home)
+    return [grad if flag else None for grad, flag in zip(sums, used)]
+
+
+def _check_micro_batch(micro_batch: Any, aux_dims: Any) -> None:
+    if not is_integer(micro_batch) or micro_batch < 1:
+        error = ValueError if is_integer(micro_batch) else TypeError
+        raise error(f"{_CALLER}: micro_batch is {micro_batch!r:.60}. Use a positive int, or None.")
+    for rule in flatten(aux_dims, _CALLER, "aux_dims")[0]:
+        if rule in ("stack", "keep"):
+            raise ValueError(
+                f'{_CALLER}: aux_dims has "{rule}", which is one value for each lane, but with '
+                "micro_batch a lane has several. Use an int or a reduction."
+            )
+
+
+def _check_differentiable(leaves: Sequence[Any], structure: Structure) -> None:
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            if leaf.is_floating_point() or leaf.is_complex():
+                continue
+            found = f"a tensor of {leaf.dtype}"
+        elif is_array(leaf) or holds_tensors(leaf):
+            found = f"a {type(leaf).__name__}"
+        else:
+            continue
+        raise TypeError(
+            f"{_CALLER}: {structure.path(i)} is {found}, which cannot be differentiated. params "
+            "takes a tree of floating tensors, such as dict(module.named_parameters()); pass "
+            "buffers and constants after inputs."
+        )
+
+
+def _check_alike(ours: list[Any], theirs: list[Any], structure: Structure, lane: int) -> None:
+    facts = lambda x: f"{x.dtype} {tuple(x.shape)}" if isinstance(x, Tensor) else "no tensor"
+    for i, (a, b) in enumerate(zip(ours, theirs)):
+        tensors = isinstance(a, Tensor) + isinstance(b, Tensor)
+        if tensors == 1 or (tensors and (a.shape != b.shape or a.dtype != b.dtype)):
+            raise ValueError(
+                f"{_CALLER}: {structure.path(i)} is {facts(a)} in the first lane, but {facts(b)} "
+                f"in lane {lane}. Resident params must be replicas; for sharded ones, use spmd."
+            )

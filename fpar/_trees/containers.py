@@ -1,0 +1,112 @@
+"""Open one container into its children, and build one like it around others."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from fpar._torch import pytree
+
+_ATOMS = (type(None), bool, int, float, complex, str, bytes)
+
+
+class Container(NamedTuple):
+    """Everything about a container except its children."""
+
+    type: type
+    keys: Sequence[Any]
+    build: Callable[[list[Any]], Any]
+    dotted: bool = False
+    context: Any = None  # What else must be equal for two containers to be alike.
+
+    def label(self, position: int) -> str:
+        key = self.keys[position]
+        return f".{key}" if self.dotted else f"[{key!r}]"
+
+
+Opened = tuple[Container, Sequence[Any]]
+
+
+def open_container(node: Any) -> Opened | None:
+    """The container and its children, or None for a leaf."""
+    cls = type(node)
+    if cls is dict:
+        keys = list(node)
+        return Container(dict, keys, lambda values: dict(zip(keys, values))), list(node.values())
+    if cls is tuple or cls is list:
+        return Container(cls, range(len(node)), cls), node
+    if cls in _ATOMS or isinstance(node, torch.Tensor):
+        return None
+    if cls is PackedSequence:
+        return _open_packed(node)
+    if isinstance(node, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make"):
+        return Container(cls, cls._fields, cls._make, dotted=True), node
+    if registered := pytree.open_registered(node):
+        children, keys, dotted, build, context = registered
+        # A mapping's context holds its key order, and perhaps its batch size: both may differ.
+        context = None if isinstance(node, Mapping) else context
+        return Container(cls, keys, build, dotted, context), children
+    if isinstance(node, Mapping):
+        keys = list(node)
+        build = lambda values: _like_mapping(node, dict(zip(keys, values)))
+        return Container(cls, keys, build), [node[key] for key in keys]
+    if dataclasses.is_dataclass(cls) and not isinstance(node, torch.nn.Module):
+        return _open_dataclass(node)
+    return None
+
+
+def _open_packed(node: PackedSequence) -> Opened:
+    batch_sizes = node.batch_sizes  # Not a child: it has to stay on the CPU.
+    keys = ("data", "sorted_indices", "unsorted_indices")
+    build = lambda values: PackedSequence._make((values[0], batch_sizes, *values[1:]))
+    children = [getattr(node, key) for key in keys]
+    return Container(PackedSequence, keys, build, dotted=True), children
+
+
+def _open_dataclass(node: Any) -> Opened:
+    cls = type(node)
+    fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
+    keys = list(dict.fromkeys([*fields, *getattr(node, "__dict__", ())]))
+
+    def build(values: list[Any]) -> Any:
+        # Without __init__, or __post_init__ would be applied a second time.
+        twin = object.__new__(cls)
+        for key, value in zip(keys, values):
+            object.__setattr__(twin, key, value)
+        return twin
+
+    return Container(cls, keys, build, dotted=True), [getattr(node, key) for key in keys]
+
+
+def _like_mapping(template: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A mapping of the template's type and settings that holds `items`."""
+    cls: Any = type(template)
+    settings = getattr(template, "__dict__", {})
+    for construct in (lambda: cls(dict(items)), lambda: cls(**items)):
+        try:
+            twin = construct()
+            if len(twin) != len(items) or any(twin[key] is not items[key] for key in items):
+                continue
+        except (TypeError, ValueError, KeyError):
+            continue
+        for name, value in settings.items():
+            if type(value) in _ATOMS and name not in items:
+                vars(twin)[name] = value
+        return twin
+    if not isinstance(template, MutableMapping) or not hasattr(template, "__dict__"):
+        raise TypeError(
+            f"fpar cannot rebuild a {cls.__name__} from a dict. Give it such a constructor, "
+            "or register it with torch's pytree module."
+        )
+    twin = copy.copy(template)
+    for name, value in settings.items():
+        if isinstance(value, (MutableMapping, list)):  # The items may live in here.
+            vars(twin)[name] = copy.copy(value)
+    for key, value in items.items():
+        twin[key] = value
+    return twin

@@ -1,0 +1,117 @@
+"""Cut one leaf into pieces by rows, and put pieces together again."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from fpar._trees.leaves import is_array
+
+
+def balanced(rows: int, pieces: int) -> list[int]:
+    size, extra = divmod(rows, pieces)
+    return [size + 1] * extra + [size] * (pieces - extra)
+
+
+def count_rows(leaf: Any, dim: Any) -> int:
+    if isinstance(leaf, PackedSequence):
+        return int(leaf.batch_sizes[0]) if len(leaf.batch_sizes) else 0
+    return len(leaf) if isinstance(leaf, (list, tuple)) else leaf.shape[dim]
+
+
+def cut(leaf: Any, dim: Any, sizes: Sequence[int]) -> Sequence[Any]:
+    """Pieces of `sizes` rows, which may be views."""
+    if isinstance(leaf, Tensor) and leaf.layout in (torch.strided, torch.jagged):
+        return leaf.split_with_sizes(sizes, dim) if len(sizes) > 1 else [leaf]
+    spans = list(pairwise(accumulate(sizes, initial=0)))
+    if isinstance(leaf, Tensor):
+        return [_cut_sparse(leaf, dim, start, stop) for start, stop in spans]
+    if isinstance(leaf, PackedSequence):
+        padded, lengths = pad_packed_sequence(leaf)
+        ordered = leaf.sorted_indices is None
+        return [_pack(padded[:, a:b], lengths[a:b], ordered) for a, b in spans]
+    if is_array(leaf):
+        return [leaf.take(range(start, stop), dim) for start, stop in spans]
+    return [leaf[start:stop] for start, stop in spans]
+
+
+def unbind(leaf: Any, dim: Any) -> Sequence[Any]:
+    """The rows, each without that dimension."""
+    if isinstance(leaf, Tensor):
+        return leaf.unbind(dim)
+    if isinstance(leaf, PackedSequence):
+        return cut(leaf, dim, [1] * count_rows(leaf, dim))
+    return list(leaf.swapaxes(0, dim) if is_array(leaf) else leaf)
+
+
+def concatenate(pieces: Sequence[Any], dim: int, pad: Any = None) -> Any:
+    first = pieces[0]
+    if isinstance(first, PackedSequence):
+        return _concatenate_packed(pieces)
+    if pad is not None:
+        pieces = _pad(pieces, dim, pad)
+    if is_array(first):
+        return sys.modules["numpy"].concatenate(pieces, dim)
+    if len(pieces) == 1:
+        return first
+    if first.layout in (torch.strided, torch.jagged, torch.sparse_coo):
+        return torch.cat(list(pieces), dim)
+    return _to_layout(torch.cat([piece.to_sparse_coo() for piece in pieces], dim), first)
+
+
+def stack(pieces: Sequence[Any], dim: int, pad: Any = None) -> Any:
+    expand = sys.modules["numpy"].expand_dims if is_array(pieces[0]) else torch.unsqueeze
+    return concatenate([expand(piece, dim) for piece in pieces], dim, pad)
+
+
+def _pad(pieces: Sequence[Any], dim: int, value: Any) -> list[Any]:
+    longest = [max(lengths) for lengths in zip(*(piece.shape for piece in pieces))]
+    padded = []
+    for piece in pieces:
+        missing = [want - have for want, have in zip(longest, piece.shape)]
+        missing[dim] = 0
+        if not any(missing):
+            padded.append(piece)
+        elif is_array(piece):
+            widths = [(0, n) for n in missing]
+            padded.append(sys.modules["numpy"].pad(piece, widths, constant_values=value))
+        else:
+            padded.append(F.pad(piece, [n for m in reversed(missing) for n in (0, m)], value=value))
+    return padded
+
+
+def _cut_sparse(leaf: Tensor, dim: int, start: int, stop: int) -> Tensor:
+    rows = torch.arange(start, stop, device=leaf.device)
+    if leaf.is_sparse:
+        return leaf.index_select(dim, rows).coalesce()
+    return _to_layout(leaf.to_sparse_coo().index_select(dim, rows), leaf)
+
+
+def _to_layout(coo: Tensor, like: Tensor) -> Tensor:
+    blocked = like.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    blocksize = like.values().shape[1:3] if blocked else None
+    return coo.coalesce().to_sparse(layout=like.layout, blocksize=blocksize)
+
+
+def _pack(padded: Tensor, lengths: Tensor, ordered: bool) -> PackedSequence:
+    if len(lengths) == 0:  # torch refuses to pack nothing.
+        return PackedSequence(padded.flatten(0, 1), lengths)
+    return pack_padded_sequence(padded, lengths, enforce_sorted=ordered)
+
+
+def _concatenate_packed(pieces: Sequence[PackedSequence]) -> PackedSequence:
+    filled = [piece for piece in pieces if len(piece.batch_sizes)]
+    if not filled:
+        return pieces[0]
+    padded, each = zip(*map(pad_packed_sequence, filled))
+    lengths = torch.cat(each)
+    ordered = all(piece.sorted_indices is None for piece in filled)
+    ordered = ordered and bool((lengths.diff() <= 0).all())
+    return _pack(concatenate(padded, 1, pad=0), lengths, ordered)
