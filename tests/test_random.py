@@ -43,7 +43,7 @@ def in_turn(fn, order):
     turns[0].set()
 
     def lane(index):
-        assert turns[order.index(index)].wait(30)
+        turns[order.index(index)].wait()
         try:
             return fn()
         finally:
@@ -125,8 +125,8 @@ def test_a_dispatch_mode_sees_what_it_would_outside_and_draws_stay_private():
 
 
 def test_a_graph_traced_in_a_lane_holds_no_generator():
-    (traced,) = seeded(lambda _: make_fx(noisy)(ones()), 1)
-    assert traced.code == make_fx(noisy)(ones()).code
+    outside = make_fx(noisy)(ones()).code
+    assert in_lanes(lambda _: make_fx(noisy)(ones()).code, 1) == [outside]
 
 
 def test_seeding_is_immune_to_the_lanes_default_device():
@@ -273,6 +273,8 @@ assert torch.rand(8).equal(inside)
 
 @pytest.fixture
 def fresh_compiler():
+    # Without a GPU, torch 2.11's CUDA build crashes once the first thread to compile has exited.
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     torch.compiler.reset()
     yield
     torch.compiler.reset()

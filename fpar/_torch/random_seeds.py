@@ -19,10 +19,12 @@ CPU = torch.device("cpu")
 
 def _choose_key() -> DispatchKey:
     # The key must rank below Python's: a dispatch mode runs its ops with all higher keys off, and
-    # a tracer would bake the lane's generator into its graph. Only two keys do. Fake is reserved
-    # and so far unused. BackendSelect is on everywhere, so draws outside lanes pay a Python call.
+    # a tracer would bake the lane's generator into its graph. Fake does by torch 2.13, and is so
+    # far unused. BackendSelect is on everywhere, so with it draws outside lanes pay a Python call.
     fake = torch._C._dispatch_key_parse("Fake")
-    return DispatchKey.BackendSelect if torch._C._dispatch_has_backend_fallback(fake) else fake
+    below_modes = torch._C._dispatch_keyset_full_after(DispatchKey.Python).has(fake)
+    usable = below_modes and not torch._C._dispatch_has_backend_fallback(fake)
+    return fake if usable else DispatchKey.BackendSelect
 
 
 KEY = _choose_key()

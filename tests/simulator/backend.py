@@ -37,6 +37,7 @@ def _device_module():
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _lazy_init=lambda: None,  # Without it, torch 2.11's synchronize does nothing.
         _is_in_bad_fork=lambda: False,
         _initialized=True,  # Without it, checkpoint silently skips the device's random state.
         device_count=lambda: DEVICES,

@@ -137,8 +137,9 @@ def test_a_missing_wait_in_backward_is_caught():
             with torch.Stream("sim:1"):
                 return grad.to("sim:0")
 
+    x = torch.ones(2, device="sim:0", requires_grad=True)
     with pytest.raises(StreamRace, match="missing wait"), checked():
-        Careless.apply(torch.ones(2, device="sim:0", requires_grad=True)).sin().sum().backward()
+        Careless.apply(x * 2).sin().sum().backward()
 
 
 def test_torch_func_grad_cannot_cross_devices_by_itself():
