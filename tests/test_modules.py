@@ -399,6 +399,14 @@ def test_reassigned_buffer_gets_the_mean():
     assert_close(model.kept, 1 + x.mean(0))
 
 
+def test_reassigned_buffer_in_a_dict_that_the_lanes_share_gets_the_mean():
+    model, x = assigns_its_buffer(lambda self, x: self.kept + x.mean(0)), torch.randn(7, 4)
+    buffers = {"kept": torch.zeros(4)}
+    twice = lambda _, x: functional_call(model, buffers, functional_call(model, buffers, x))
+    fpar.data_parallel(twice, {}, x, LANES)
+    assert_close(buffers["kept"], 2 * x.mean(0))
+
+
 def test_resized_buffer_is_an_error_unless_it_is_a_cache():
     def grow(self, x):
         self.size = 9

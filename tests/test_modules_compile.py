@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import fpar
 
 LANES = ["cpu"] * 3
+# The compiler probes `.grad` and hides the warning, unless warnings are fatal.
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
 
 
 class Net(nn.Module):
@@ -76,7 +78,6 @@ def test_compiled_functional_is_one_graph(graphs, backend):
     assert_right_and_compiled_once(fn, model, graphs)
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # The compiler probes it.
 def test_graph_break_inside_the_module_never_swaps_its_weights(graphs, backend):
     @torch.compiler.disable
     def middle(x):

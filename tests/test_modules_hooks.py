@@ -232,3 +232,39 @@ def test_hooks_that_store_nothing_stay_parallel(model):
     x, barrier = torch.randn(7, 4), threading.Barrier(3, timeout=20)
     model.register_forward_hook(lambda module, args, output: torch.relu(output))
     assert_close(in_lanes(nn.Sequential(model, Meets()), x), model(x))
+
+
+@pytest.mark.parametrize("micro_batch", [None, 2])
+def test_loss_on_caught_features_has_the_one_device_gradient(model, micro_batch):
+    store = []
+    model[0].register_forward_hook(lambda module, args, output: store.append(output))
+
+    def loss(params, x):
+        store.clear()
+        return functional_call(model, params, x).mean() + torch.cat(store).square().mean()
+
+    params, x = dict(model.named_parameters()), torch.randn(7, 4)
+    got = fpar.grad_and_value(loss, devices=LANES, micro_batch=micro_batch)(params, x)
+    assert_close(got, torch.func.grad_and_value(loss)(params, x))
+
+
+def test_nested_lanes_run_the_hook_of_the_lane_that_made_them(model):
+    def fn(_, x):
+        with model.register_forward_hook(lambda module, args, output: output + 1):
+            return in_lanes(model, x)
+
+    x = torch.randn(7, 4)
+    assert_close(fpar.data_parallel(fn, {}, x, LANES), model(x) + 1)
+
+
+def test_lanes_that_take_turns_can_meet_in_a_collective(model):
+    store = {}
+    model[0].register_forward_hook(functools.partial(keep, store=store))
+
+    def fn(params, x):
+        functional_call(model, params, x)
+        features = store["features"]
+        return features - fpar.psum(features.sum(0))
+
+    x = torch.randn(7, 4)
+    assert_close(fpar.data_parallel(fn, {}, x, LANES), model[0](x) - model[0](x).sum(0))

@@ -124,11 +124,19 @@ class Weights:
         slots = self._shell.slots
         now = [(slot := slots[name])[0].get(slot[1]) for name in self._given]
         if not all(map(is_, now, self._placed)):
-            if lane is not None:
-                lane.take_turns()  # The other lanes may have this same dict.
             changes = zip(list(self._given), now, self._placed)
-            self._given.update({name: new for name, new, old in changes if new is not old})
+            self._write_back({name: new for name, new, old in changes if new is not old})
         return whole
+
+    def _write_back(self, assigned: dict[str, Any]) -> None:
+        given, lane = self._given, self._lane
+        if lane is not None:
+            # All lanes may have this same dict. It must end with the buffers that get their mean.
+            tables = {id(state["_buffers"]) for _, state in self._shell.buffered}
+            buffers = {n: given[n] for n in assigned if id(self._shell.slots[n][0]) in tables}
+            lane.take_turns()
+            lane.on_return.insert(0, lambda: given.update(buffers))
+        given.update(assigned)
 
     def _refuse_new_parameters(self) -> None:
         for name, _ in self._shell.root.named_parameters():
