@@ -3,9 +3,7 @@
 import contextlib
 import subprocess
 import sys
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,37 +15,28 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import fpar
 from fpar._torch import random
 
 
-def in_lanes(fn, count=3):
-    random.install()
-    seeds = random.Seeds()
-
-    def lane(index):
-        with seeds.lane(index):
-            return fn(index)
-
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(lane, range(count)))
+def in_lanes(fn, count=3, device="cpu"):
+    return list(fpar.parallel_apply(lambda: fn(fpar.axis_index()), devices=[device] * count))
 
 
-def seeded(fn, count=3):
+def seeded(fn, count=3, device="cpu"):
     torch.manual_seed(0)
-    return in_lanes(fn, count)
+    return in_lanes(fn, count, device)
 
 
 def in_turn(fn, order):
     """Run the lanes one after another, so that sharing a generator would show."""
-    turns = [threading.Event() for _ in range(len(order) + 1)]
-    turns[0].set()
 
     def lane(index):
-        turns[order.index(index)].wait()
-        try:
-            return fn()
-        finally:
-            turns[order.index(index) + 1].set()
+        for turn in order:
+            if turn == index:
+                result = fn()
+            fpar.barrier()
+        return result
 
     return lane
 
@@ -56,10 +45,10 @@ def assert_all_differ(tensors):
     assert len({tuple(tensor.flatten().tolist()) for tensor in tensors}) == len(tensors)
 
 
-def assert_private(draw):
-    first = seeded(in_turn(draw, [0, 1, 2]))
-    assert_close(seeded(in_turn(draw, [2, 0, 1])), first, rtol=0, atol=0)
-    assert_all_differ(first + in_lanes(lambda _: draw()))
+def assert_private(draw, device="cpu"):
+    first = seeded(in_turn(draw, [0, 1, 2]), device=device)
+    assert_close(seeded(in_turn(draw, [2, 0, 1]), device=device), first, rtol=0, atol=0)
+    assert_all_differ(first + in_lanes(lambda _: draw(), device=device))
 
 
 @contextlib.contextmanager
@@ -135,6 +124,29 @@ def test_seeding_is_immune_to_the_lanes_default_device():
             return torch.rand(8, device="cpu")
 
     assert_close(seeded(draw), seeded(lambda _: torch.rand(8)))
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_lanes_draw_under_an_enclosing_vmap(randomness):
+    def draw():
+        torch.manual_seed(0)
+        split = lambda x: fpar.data_parallel(lambda _, x: noisy(x), (), x, ["cpu"] * 3)
+        return torch.vmap(split, randomness=randomness)(torch.ones(2, 3, 64))
+
+    got = draw()
+    assert draw().equal(got)
+    assert got[0].equal(got[1]) == (randomness == "same")
+    assert_all_differ(got[0])
+
+
+def test_a_checkpoint_around_a_map_replays_the_lanes_masks():
+    def split(x):
+        return fpar.data_parallel(lambda _, x: noisy(x) * x, (), x, ["cpu"] * 3) * x
+
+    x = ones().requires_grad_()
+    y = checkpoint(split, x, use_reentrant=False)
+    y.sum().backward()
+    assert_close(x.grad, 3 * y)
 
 
 def test_vmap_still_refuses_randomness_by_default():

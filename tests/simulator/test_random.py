@@ -1,22 +1,20 @@
 """Lanes that share a card draw different, repeatable random numbers."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests import simulator
-from tests.test_random import (
-    Watch,
-    assert_all_differ,
-    assert_private,
-    generator_untouched,
-    in_lanes,
-    seeded,
-)
+from tests import simulator, test_random
+from tests.test_random import Watch, assert_all_differ, generator_untouched
 
 CARD = "sim:1"
+assert_private = partial(test_random.assert_private, device=CARD)
+in_lanes = partial(test_random.in_lanes, device=CARD)
+seeded = partial(test_random.seeded, device=CARD)
 
 
 def ones():
@@ -129,8 +127,7 @@ def test_checkpointed_dropout_replays_its_mask(reentrant, backward_in_lane):
         x = ones().requires_grad_()
         y = checkpoint(block, x, use_reentrant=reentrant)
         if backward_in_lane:
-            with torch.autograd.set_multithreading_enabled(False):
-                y.sum().backward()
+            y.sum().backward()
         return x, y
 
     for x, y in in_lanes(forward):
@@ -140,7 +137,7 @@ def test_checkpointed_dropout_replays_its_mask(reentrant, backward_in_lane):
 
 
 def test_seeding_and_drawing_touch_no_other_card_and_never_block():
-    with simulator.counted() as counts:
+    with torch.accelerator.device_index(1), simulator.counted() as counts:
         in_lanes(lambda _: (torch.manual_seed(1), fused_dropout(), torch.rand(8, device=CARD)))
     assert counts.contexts == {1}
     assert counts.host_syncs == []
