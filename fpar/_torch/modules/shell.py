@@ -46,7 +46,8 @@ class Shell:
     def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
         # This runs for every submodule on every call, hence the unrolled loops.
         kind, state = type(module), module.__dict__.copy()
-        children, stock = state["_modules"], kind if kind in _STOCK else None
+        children = state["_modules"]
+        stock: Any = kind if kind in _STOCK else None
         if stock:
             twin: nn.Module = _new(kind)
         elif issubclass(kind, ScriptModule):  # Its state is in C++.
