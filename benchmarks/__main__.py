@@ -6,7 +6,7 @@
     python -m benchmarks chart           docs/speed.svg, from the same
 
 The exit status is 1 if a contender raised or disagreed with the others. A missed target is only
-reported.
+reported. Keep the machine otherwise idle: a busy core slows plain torch far more than fpar.
 """
 
 import argparse
