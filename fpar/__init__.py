@@ -15,6 +15,7 @@ from fpar._collectives import (
     psum_scatter,
 )
 from fpar._devices import devices
+from fpar._display.trace import trace
 from fpar._functional import functional
 from fpar._maps import data_parallel, parallel_apply, pmap, spmd
 from fpar._moves import gather, reduce, replicate, scatter
@@ -49,6 +50,7 @@ __all__ = [
     "row_offset",
     "scatter",
     "spmd",
+    "trace",
     "tree_leaves",
     "tree_map",
 ]
