@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
 
 from fpar._devices import CPU, MAX_LANES, Devices, JobDevices, parse_device
+from fpar._display import shards as display
 from fpar._torch import pytree
+from fpar._trees.structure import flatten
 
 T = TypeVar("T")
 
@@ -19,9 +23,13 @@ class Shards(Sequence[T]):
     >>> shards = fpar.Shards([torch.zeros(2), torch.ones(1)], ["cpu", "cpu"])
     >>> len(shards), shards[1], shards.devices[1]
     (2, tensor([1.]), device(type='cpu'))
+    >>> shards
+    Shards(float32[2|1], on 2 × cpu)
 
     Wherever an argument of a map, or a subtree of one, is `Shards`, lane *i* gets entry *i* and
-    nothing moves. `Shards` is a pytree node, and survives pickling and `torch.load`.
+    nothing moves. `Shards` is a pytree node, and survives pickling and `torch.load`, whose
+    `map_location` changes its devices too. It displays shapes and sizes but no tensor's values, so
+    that it waits for no device; `2|1` is a length that differs from lane to lane.
 
     Args:
         values: One tree for each device, already on it. They need not be alike.
@@ -89,12 +97,30 @@ class Shards(Sequence[T]):
             )
         return self._values[lanes]
 
+    def __copy__(self) -> Shards[T]:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Shards[T]:
+        return make_shards(copy.deepcopy(self._values, memo), self._devices)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # The stored format is a call of the public constructor, so every release can open it.
-        return Shards, (list(self), [str(device) for device in self._devices])
+        # The stored format, which every later release must open: a call of the constructor, then
+        # one of each lane's own tensors, to show where `map_location` has taken that lane.
+        values = list(self)
+        witnesses = list(map(_tensor_on, self._devices, values))
+        return Shards, (values, [str(device) for device in self._devices]), witnesses
+
+    def __setstate__(self, witnesses: Sequence[torch.Tensor | None]) -> None:
+        self._devices = tuple(
+            device if tensor is None else CPU if tensor.is_cpu else tensor.device
+            for device, tensor in zip(self._devices, witnesses, strict=True)
+        )
 
     def __repr__(self) -> str:
-        return f"Shards({list(self._values.values())}, {[str(d) for d in self._devices]})"
+        return display.as_text(self._values, self._devices)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self._values, self._devices)
 
 
 def make_shards(values: dict[int, T], devices: Sequence[torch.device]) -> Shards[T]:
@@ -111,6 +137,14 @@ def entries(shards: Shards[T]) -> dict[int, T]:
 
 def _local(devices: Sequence[torch.device]) -> Sequence[int]:
     return devices.local if isinstance(devices, JobDevices) else range(len(devices))
+
+
+def _tensor_on(device: torch.device, tree: Any) -> torch.Tensor | None:
+    with contextlib.suppress(ValueError):  # pickle takes cycles, which a tree cannot have.
+        for leaf in flatten(tree, "Shards", "values")[0]:
+            if isinstance(leaf, torch.Tensor) and leaf.device == device:
+                return leaf
+    return None
 
 
 def _indexed(device: torch.device) -> torch.device:

@@ -1,0 +1,1 @@
+"""How Shards and traces show themselves, as text and as HTML."""
