@@ -1,6 +1,7 @@
 """JAX-style functional parallelism for PyTorch: the one-device answer, sooner."""
 
 from fpar._axis import axis_index, axis_size, row_offset
+from fpar._batch_norm import sync_batch_norm
 from fpar._collectives import (
     all_gather,
     all_reduce,
@@ -50,6 +51,7 @@ __all__ = [
     "row_offset",
     "scatter",
     "spmd",
+    "sync_batch_norm",
     "trace",
     "tree_leaves",
     "tree_map",
