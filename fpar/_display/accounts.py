@@ -69,9 +69,9 @@ class Accounts:
         self.calls = self.maps = 0
         self.inside = 0.0  # Seconds in calls.
         self.devices: dict[int, str] = {}
-        self.seconds: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        self.seconds: dict[tuple[int, str], float] = defaultdict(float)  # By row and activity.
         self.pictures: deque[Picture] = deque(maxlen=KEPT_CALLS)
-        self.remote = False
+        self.remote = self.gaps = False
         # The average lane's seconds. What they leave of `inside` is fpar's own overhead.
         self._computing = self._transfer = self._imbalance = self._off_core = 0.0
 
@@ -88,7 +88,7 @@ class Accounts:
             spent[lane]["waiting"] += run.unlisted
         for row, own in spent.items():
             for activity, seconds in own.items():
-                self.seconds[row][activity] += seconds
+                self.seconds[row, activity] += seconds
         self._transfer += spent[CALLER]["moving"]
         if runs:
             self.maps += 1
@@ -99,8 +99,16 @@ class Accounts:
                 self._imbalance += fmean(spent[lane]["waiting"] for lane in runs)
             else:
                 self._imbalance += _imbalance(list(runs.values()))
-        kept = {row: bars for row, bars in rows.items() if row < KEPT_LANES}
+        kept = {row: rows[row] for row in self.shown() if row in rows}
+        for lane in kept.keys() & runs.keys():
+            if runs[lane].unlisted:  # What it did when is not known.
+                self.gaps = True
+                kept[lane] = [b for b in kept[lane] if b.end <= runs[lane].collectives[-1].end]
         self.pictures.append(Picture(call.start, call.end, kept))
+
+    def shown(self) -> list[int]:
+        """The rows that pictures have."""
+        return [CALLER, *sorted(self.devices)[:KEPT_LANES]]
 
     def verdict(self, elapsed: float) -> tuple[str, str]:
         """What limits the step, then the evidence and a remedy."""
@@ -143,7 +151,7 @@ class Accounts:
                 f"{share:.0%} of the calls' time goes on waiting for other processes. If their "
                 "traces show as much, it is the transfer."
             )
-        busy = {lane: self.seconds[lane]["computing"] for lane in self.devices}
+        busy = {lane: self.seconds[lane, "computing"] for lane in self.devices}
         slow, fast = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
         return "imbalance", (
             f"{share:.0%} of the calls' time goes on waiting for the slowest lane. Lane {slow} "

@@ -14,7 +14,7 @@ from fpar._display.survey import MAX_ROWS, Leaf, Path, Survey, survey
 _TEXT_ROWS = 12
 _LANES_LISTED = 8  # More than these are shown as ranges.
 _LEVELS = 6  # Deeper levels share a row.
-_COLOURS = "#4c8edb #eb9b34 #47ab76 #d9649b #9178dd #3bb3c3 #b5ad3c #de6b55".split()
+_COLOURS = "#4c8edb", "#eb9b34", "#47ab76", "#d9649b", "#9178dd", "#3bb3c3", "#b5ad3c", "#de6b55"
 
 
 def as_text(values: Mapping[int, Any], devices: Sequence[torch.device]) -> str:
@@ -35,12 +35,13 @@ def as_html(values: Mapping[int, Any], devices: Sequence[torch.device]) -> str:
     groups = _groups(list(lanes))
     sizes = [sum(lanes[lane].size for lane in group) for group in groups]
     labels = [f"{_name(group, devices)}: {style.memory(n)}" for group, n in zip(groups, sizes)]
+    total = sum(sizes)
     roots = "" if paths == [()] else f"of {_roots(paths)} "
     columns = ["", "", "", "text-align:right", "width:25%;min-width:70px;padding-right:0"]
     blocks = [
         "<b>Shards</b> " + style.faint(f"{roots}on {_where(lanes, devices)}, {_total(lanes)}"),
-        style.bar(zip([size / (sum(sizes) or 1) for size in sizes], _COLOURS, labels), 12),
-        style.legend(zip(_COLOURS, labels)),
+        style.bar(zip([n / total for n in sizes], _COLOURS, labels), 12) if total else "",
+        style.legend(zip(_COLOURS, labels)) if total else "",
         style.table(_tree_rows(lanes, paths, groups), columns),
         style.faint(_omitted(lanes, paths)),
     ]
@@ -80,7 +81,7 @@ def _joined(path: Path) -> str:
 def _summary(lanes: dict[int, Survey], path: Path) -> tuple[str, str]:
     """One leaf in all lanes, such as `float32[3|2|2, 5]`, and remarks on it."""
     leaves = [lane.rows.get(path, Leaf("–")) for lane in lanes.values()]
-    remarks = style.clip("; ".join(dict.fromkeys(x.remarks for x in leaves if x.remarks)), 60)
+    remarks = style.clip("; ".join(dict.fromkeys(x.remarks for x in leaves if x.remarks)), 44)
     shapes = [leaf.shape for leaf in leaves if leaf.shape is not None]
     kinds = {(leaf.text, len(leaf.shape or ())) for leaf in leaves}
     if len(shapes) == len(leaves) and len(kinds) == 1:
@@ -88,7 +89,7 @@ def _summary(lanes: dict[int, Survey], path: Path) -> tuple[str, str]:
     else:
         texts = [x.text + ("" if x.shape is None else str(list(x.shape))) for x in leaves]
         text = texts[0] if len(set(texts)) == 1 else " | ".join(texts)
-    return style.clip(text, 80), remarks
+    return style.clip(text, 64), remarks
 
 
 def _extents(sizes: Sequence[Any]) -> str:

@@ -45,12 +45,11 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def code(text: str) -> str:
-    """The user's text. In `<code>`, a notebook does not read dollar signs as mathematics."""
     return f'<code style="{_PLAIN};padding:0;white-space:pre">{escape(text)}</code>'
 
 
 def faint(text: str) -> str:
-    return f'<span style="opacity:0.7">{escape(text)}</span>'
+    return f'<span style="opacity:0.7">{escape(text)}</span>' if text else ""
 
 
 def bar(parts: Iterable[tuple[float, str, str]], height: int) -> str:
@@ -91,4 +90,6 @@ def table(rows: Iterable[Sequence[str]], styles: Sequence[str]) -> str:
 def card(blocks: Iterable[str], width: int) -> str:
     frame = "border:1px solid rgba(128,128,128,0.35);border-radius:6px;padding:6px 12px"
     inside = "".join(f'<div style="margin:4px 0">{block}</div>' for block in blocks if block)
-    return f'<div style="{frame};max-width:{width}px;font:13px/1.5 sans-serif">{inside}</div>'
+    look = f"{frame};max-width:{width}px;font:13px/1.5 sans-serif"
+    # The classes keep MathJax from reading the user's dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{look}">{inside}</div>'

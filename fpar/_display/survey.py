@@ -19,13 +19,13 @@ from fpar._trees.containers import open_container
 from fpar._trees.leaves import is_array, is_sequence
 from fpar._trees.structure import MAX_DEPTH
 
-MAX_ROWS = 24
+MAX_ROWS = 16
 _MAX_NODES = 400_000  # Over all lanes.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
 class Leaf(NamedTuple):
-    """An array's dtype, shape and remarks, or else only some text."""
+    """An array or a list of plain values by its dtype and shape, or anything else by its text."""
 
     text: str
     shape: tuple[Any, ...] | None = None
@@ -98,7 +98,12 @@ class Survey:
             return Leaf(clip(str(node.dtype), 40), node.shape, "NumPy", self._count([node]))
         if isinstance(node, torch.nn.Module):
             return Leaf(_short(node), size=self._count([*node.parameters(), *node.buffers()]))
-        return Leaf(_short_list(node) if is_sequence(node) else _short(node))
+        if is_sequence(node):
+            first = [_short(item, 24) for item in node[:1]]
+            return Leaf(
+                type(node).__name__, (len(node),), ", ".join(first + ["…"] * (len(node) > 1))
+            )
+        return Leaf(_short(node))
 
     def _remarks(self, tensor: Tensor) -> str:
         remarks = []
@@ -133,13 +138,6 @@ def _is_plain_list(node: Any) -> bool:
     return is_sequence(node) and all(type(item) in _PLAIN for item in node)
 
 
-def _short_list(items: Sequence[Any]) -> str:
-    shown = [_short(item, 20) for item in items[:3]]
-    if len(items) > 3:
-        shown.append(f"… {len(items):,} in all")
-    return ("[{}]" if type(items) is list else "({})").format(", ".join(shown))
-
-
 def _short(value: Any, width: int = 40) -> str:
     if type(value) is int and value.bit_length() > 256:
         return f"<int of {value.bit_length():,} bits>"
@@ -148,5 +146,5 @@ def _short(value: Any, width: int = 40) -> str:
     if type(value) in _PLAIN or (type(value) is dict and not value):
         return clip(repr(value), width)
     if type(value) is tuple and _is_plain_list(value):
-        return _short_list(value)
+        return clip(f"({', '.join(_short(item) for item in value[:width])})", width)
     return f"<{clip(type(value).__name__, width)}>"

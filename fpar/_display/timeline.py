@@ -7,7 +7,7 @@ from html import escape
 from itertools import groupby
 
 from fpar._display import style
-from fpar._display.accounts import CALLER, KEPT_LANES, Accounts, Bar
+from fpar._display.accounts import CALLER, KEPT_COLLECTIVES, KEPT_LANES, Accounts, Bar
 
 _COLOURS = {"computing": "#4c8edb", "moving": "#eb9b34", "waiting": "#d9649b"}
 _MARKS = {"computing": "#", "moving": ">", "waiting": "-", "": " "}
@@ -56,11 +56,11 @@ def _window(accounts: Accounts) -> tuple[float, float]:
 
 
 def _rows(accounts: Accounts) -> dict[int, list[Bar]]:
-    rows: dict[int, list[Bar]] = {row: [] for row in [CALLER, *sorted(accounts.devices)]}
+    rows: dict[int, list[Bar]] = {row: [] for row in accounts.shown()}
     for picture in accounts.pictures:
-        for row, bars in picture.rows.items():
-            rows[row] += bars
-    return dict(list(rows.items())[: 1 + KEPT_LANES])
+        for row, bars in rows.items():
+            bars += picture.rows.get(row, ())
+    return rows
 
 
 def _name(accounts: Accounts, row: int) -> str:
@@ -68,7 +68,7 @@ def _name(accounts: Accounts, row: int) -> str:
 
 
 def _totals(accounts: Accounts, row: int) -> list[str]:
-    seconds = [accounts.seconds[row][activity] for activity in _COLOURS]
+    seconds = [accounts.seconds[row, activity] for activity in _COLOURS]
     return [style.duration(value) if value >= 5e-7 else "" for value in seconds]
 
 
@@ -83,6 +83,8 @@ def _footnote(accounts: Accounts, synchronised: bool) -> str:
         notes.append(f"It shows the last {shown} calls; the totals are for all.")
     if (hidden := len(accounts.devices) - KEPT_LANES) > 0:
         notes.append(f"It leaves out {style.count(hidden, 'more lane')}.")
+    if accounts.gaps:
+        notes.append(f"It is blank after a call's first {KEPT_COLLECTIVES} collectives.")
     if accounts.remote:
         notes.append("Other processes' lanes are not shown.")
     return " ".join([*notes, _SYNCHRONISED] if synchronised else notes)
