@@ -18,7 +18,7 @@ from fpar._streams import HOST
 from fpar._torch.compiling import eager
 from fpar._transfer import move
 from fpar._trees.join import Rules, join
-from fpar._trees.leaves import is_sequence
+from fpar._trees.leaves import holds_tensors, is_sequence, keep_subclass
 from fpar._trees.mapping import map_together, tree_leaves
 from fpar._trees.split import Argument, Delivery, check_dims, plan_sizes
 from fpar._trees.structure import Prefix, flatten
@@ -83,11 +83,13 @@ def replicate(
         streams: A stream for each device to copy on.
     """
     argument = Argument(tree, "replicate", "tree", copy=True)
+    _check_copyable(argument)
     with open_group("replicate", devices, streams, [argument]) as group:
         if not detach:
             return _distribute(argument, group)
         originals = list(argument.leaves)
-        detached = {id(originals[i]): originals[i].detach() for i in argument.copied}
+        tensors = [originals[i] for i in argument.copied]
+        detached = {id(tensor): keep_subclass(tensor.detach(), tensor) for tensor in tensors}
         argument.leaves = [detached.get(id(leaf), leaf) for leaf in originals]
         trainable = [i for i in argument.copied if originals[i].requires_grad]
         return _distribute(argument, group, trainable=trainable)
@@ -152,6 +154,16 @@ def reduce(
     return _bring_home("reduce", shards, device, Rules(Prefix("op", op)), non_blocking, streams)
 
 
+def _check_copyable(argument: Argument) -> None:
+    for position, leaf in enumerate(argument.leaves):
+        if not isinstance(leaf, (Tensor, Shards)) and holds_tensors(leaf):
+            raise TypeError(
+                f"replicate: {argument.path(position)} is a {type(leaf).__name__} that holds "
+                "tensors, and fpar cannot open it to copy them. Pass a tree of tensors, such as "
+                "dict(module.named_parameters())."
+            )
+
+
 def _distribute(
     argument: Argument, group: Group, sizes: list[int] | None = None, trainable: Sequence[int] = ()
 ) -> Shards[Any]:
@@ -168,25 +180,33 @@ def _bring_home(
     caller: str, tree: Any, device: Any, rules: Rules, non_blocking: bool, streams: Any
 ) -> Any:
     target = None if device is None else resolve_device(device, caller, "device")
-    is_shards = lambda node, _: type(node) is Shards
-    if not any(
-        type(leaf) is Shards for leaf in flatten(tree, caller, "shards", None, is_shards)[0]
-    ):
-        if not is_sequence(tree) or not tree:
-            error = ValueError if is_sequence(tree) else TypeError
-            found = (
-                "empty" if is_sequence(tree) else f"a {type(tree).__name__} with no Shards in it"
-            )
-            raise error(f"{caller}: shards is {found}. Pass Shards, or a list of trees.")
-        tree = Shards(tree, _devices_of(tree))
-    leaves, dims, structure = flatten(tree, caller, "shards", rules.dims, is_shards)
-    pads = flatten(tree, caller, "shards", Prefix("pad", rules.pad, None), is_shards)[1]
+    if type(tree) is not Shards:
+        tree = _with_shards(tree, caller)
+    leaves, dims, structure = flatten(tree, caller, "shards", rules.dims, _is_shards)
+    pads = flatten(tree, caller, "shards", Prefix("pad", rules.pad, None), _is_shards)[1]
     with span("move", caller):
         for i, (leaf, path) in enumerate(zip(leaves, structure.paths())):
             if type(leaf) is Shards:
                 own = Rules(rules.dims._replace(value=dims[i]), pads[i])
                 leaves[i] = _join_shards(caller, leaf, path, own, target, non_blocking, streams)
     return structure.build(leaves)
+
+
+def _is_shards(node: Any, _: Any = None) -> bool:
+    return type(node) is Shards
+
+
+def _with_shards(tree: Any, caller: str) -> Any:
+    """A tree that has `Shards` in it, or else a plain list of trees as `Shards`."""
+    if any(map(_is_shards, flatten(tree, caller, "shards", None, _is_shards)[0])):
+        return tree
+    remedy = "Pass Shards, or a list of trees."
+    if not is_sequence(tree):
+        raise TypeError(f"{caller}: shards is a {type(tree).__name__} without Shards. {remedy}")
+    if not tree:
+        raise ValueError(f"{caller}: shards is empty. {remedy}")
+    firsts = [tree_leaves(shard)[:1] for shard in tree]
+    return Shards(tree, [first[0].device if first else CPU for first in firsts])
 
 
 def _join_shards(
@@ -199,11 +219,11 @@ def _join_shards(
     streams: Any,
 ) -> Any:
     devices = shards.devices
-    if type(devices) is tuple and any(d is not CPU for d in devices):
-        # Shards that were loaded with `map_location` no longer are where they say.
-        if all(tensor.is_cpu for tensor in tree_leaves(shards)) and streams is None:
-            target = target or _if_present(devices[0], caller)
-            devices = (CPU,) * len(devices)
+    away = type(devices) is tuple and streams is None and any(d is not CPU for d in devices)
+    # Shards that were loaded with `map_location` no longer are where they say.
+    if away and all(tensor.is_cpu for tensor in tree_leaves(shards)):
+        target = target or _if_present(devices[0], caller)
+        devices = (CPU,) * len(devices)
     with open_group(caller, devices, streams) as group:
         trees = {lane: group.lend(lane, tree) for lane, tree in entries(shards).items()}
         if not (non_blocking and target is CPU):
@@ -218,8 +238,3 @@ def _if_present(device: torch.device, caller: str) -> torch.device:
         return resolve_device(device, caller, "device")
     except ValueError:
         return CPU
-
-
-def _devices_of(trees: Sequence[Any]) -> list[torch.device]:
-    firsts: list[list[Tensor]] = [tree_leaves(tree)[:1] for tree in trees]
-    return [first[0].device if first else CPU for first in firsts]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from fpar._torch import pytree
+from fpar._trees.leaves import holds_tensors
+from fpar._trees.tensordicts import is_tensordict, open_tensordict
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 
@@ -35,6 +40,8 @@ Opened = tuple[Container, Sequence[Any]]
 def open_container(node: Any) -> Opened | None:
     """The container and its children, or None for a leaf."""
     cls = type(node)
+    keys: Sequence[Any]
+    children: Sequence[Any]
     if cls is dict:
         keys = list(node)
         return Container(dict, keys, lambda values: dict(zip(keys, values))), list(node.values())
@@ -44,11 +51,17 @@ def open_container(node: Any) -> Opened | None:
         return None
     if cls is PackedSequence:
         return _open_packed(node)
-    if isinstance(node, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make"):
-        return Container(cls, cls._fields, cls._make, dotted=True), node
+    if isinstance(node, tuple):
+        if hasattr(cls, "_fields") and hasattr(cls, "_make"):
+            return Container(cls, cls._fields, cls._make, dotted=True), node
+        if cls.__module__ == "torch.return_types":  # The registry does not know their names.
+            return Container(cls, cls.__match_args__, cls, dotted=True), node
+    if is_tensordict(node):
+        keys, children, build = open_tensordict(node)
+        return Container(cls, keys, build), children
     if registered := pytree.open_registered(node):
         children, keys, dotted, build, context = registered
-        # A mapping's context holds its key order, and perhaps its batch size: both may differ.
+        # A mapping's context holds its key order, which may differ.
         context = None if isinstance(node, Mapping) else context
         return Container(cls, keys, build, dotted, context), children
     if isinstance(node, Mapping):
@@ -71,7 +84,10 @@ def _open_packed(node: PackedSequence) -> Opened:
 def _open_dataclass(node: Any) -> Opened:
     cls = type(node)
     fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
-    keys = list(dict.fromkeys([*fields, *getattr(node, "__dict__", ())]))
+    cached = lambda name: isinstance(getattr(cls, name, None), functools.cached_property)
+    # What was cached for these children would be stale for others.
+    extras = [name for name in getattr(node, "__dict__", ()) if not cached(name)]
+    keys = list(dict.fromkeys([*fields, *extras]))
 
     def build(values: list[Any]) -> Any:
         # Without __init__, or __post_init__ would be applied a second time.
@@ -85,23 +101,22 @@ def _open_dataclass(node: Any) -> Opened:
 
 def _like_mapping(template: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     """A mapping of the template's type and settings that holds `items`."""
-    cls: Any = type(template)
     settings = getattr(template, "__dict__", {})
-    for construct in (lambda: cls(dict(items)), lambda: cls(**items)):
-        try:
-            twin = construct()
-            if len(twin) != len(items) or any(twin[key] is not items[key] for key in items):
-                continue
-        except (TypeError, ValueError, KeyError):
-            continue
+    twin = _construct(type(template), items)
+    if twin is not None:
         for name, value in settings.items():
-            if type(value) in _ATOMS and name not in items:
+            # What the constructor derives from the items, such as a tokenizer's record of each
+            # row, must not come from the template.
+            derived = name in vars(twin) and _is_bulky(value)
+            if name not in items and not derived:
                 vars(twin)[name] = value
+        if isinstance(template, defaultdict):
+            twin.default_factory = template.default_factory
         return twin
-    if not isinstance(template, MutableMapping) or not hasattr(template, "__dict__"):
+    if not (isinstance(template, dict) or (isinstance(template, MutableMapping) and settings)):
         raise TypeError(
-            f"fpar cannot rebuild a {cls.__name__} from a dict. Give it such a constructor, "
-            "or register it with torch's pytree module."
+            f"fpar cannot rebuild a {type(template).__name__} from a dict. Give it such a "
+            "constructor, or register it with torch's pytree module."
         )
     twin = copy.copy(template)
     for name, value in settings.items():
@@ -110,3 +125,17 @@ def _like_mapping(template: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     for key, value in items.items():
         twin[key] = value
     return twin
+
+
+def _construct(cls: Any, items: dict[Any, Any]) -> Any:
+    """An instance with exactly these items, or None if its constructor has another form."""
+    for construct in (lambda: cls(dict(items)), lambda: cls(**items)):
+        with contextlib.suppress(TypeError, ValueError, LookupError, AttributeError):
+            twin = construct()
+            if len(twin) == len(items) and all(twin[key] is items[key] for key in items):
+                return twin
+    return None
+
+
+def _is_bulky(value: Any) -> bool:
+    return type(value) not in _ATOMS and (isinstance(value, Collection) or holds_tensors(value))

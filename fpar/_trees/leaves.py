@@ -1,4 +1,4 @@
-"""Tell kinds of leaf apart."""
+"""Tell kinds of leaf apart, and keep each of its kind."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ import sys
 import types
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+PLAIN_TENSORS = frozenset({Tensor, Parameter})
 _TEXT = (str, bytes, os.PathLike)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _SEARCH_DEPTH, _SEARCH_WIDTH = 6, 10_000
@@ -19,6 +22,11 @@ def is_array(value: Any) -> bool:
     """Whether this is a NumPy array. NumPy is optional, and never imported here."""
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def is_masked(value: Any) -> bool:
+    masked = sys.modules.get("numpy.ma")
+    return masked is not None and isinstance(value, masked.MaskedArray)
 
 
 def is_number(value: Any) -> bool:
@@ -53,3 +61,33 @@ def holds_tensors(value: Any) -> bool:
             return True
         seen.update(map(id, level))
     return False
+
+
+def as_tensor(array: Any) -> Any:
+    """A NumPy array as a tensor, or as it is if no tensor could hold it."""
+    dtype = array.dtype
+    extended = dtype.char in "gG"  # Long doubles.
+    if dtype.kind not in "biufc" or extended or is_masked(array):
+        return array
+    regular = all(stride >= 0 and stride % dtype.itemsize == 0 for stride in array.strides)
+    if not (regular and dtype.isnative and array.flags.writeable and array.flags.aligned):
+        array = array.astype(dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def keep_subclass(new: Any, old: Any) -> Any:
+    """`new`, a piece or a copy of `old`, with its subclass and the attributes that suit any rows.
+
+    Some subclasses shed their type in most ops, and torch carries no attributes through one.
+    """
+    cls = type(old)
+    if new is old or cls in PLAIN_TENSORS or not isinstance(old, Tensor):
+        return new
+    if issubclass(cls, Parameter) or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return new  # A parameter's results are plain, and a wrapper answers for itself.
+    if type(new) is not cls:
+        new = new.as_subclass(cls)
+    for name, value in vars(old).items():
+        if not (isinstance(value, (Tensor, list)) or is_array(value) or holds_tensors(value)):
+            vars(new).setdefault(name, value)
+    return new

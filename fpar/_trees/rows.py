@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from fpar._trees.leaves import is_array
+from fpar._trees.leaves import is_array, is_masked
 
 
 def balanced(rows: int, pieces: int) -> list[int]:
@@ -23,14 +23,22 @@ def balanced(rows: int, pieces: int) -> list[int]:
 def count_rows(leaf: Any, dim: Any) -> int:
     if isinstance(leaf, PackedSequence):
         return int(leaf.batch_sizes[0]) if len(leaf.batch_sizes) else 0
+    if isinstance(leaf, Tensor):
+        return leaf.size(dim)
     return len(leaf) if isinstance(leaf, (list, tuple)) else leaf.shape[dim]
 
 
 def cut(leaf: Any, dim: Any, sizes: Sequence[int]) -> Sequence[Any]:
     """Pieces of `sizes` rows, which may be views."""
-    if isinstance(leaf, Tensor) and leaf.layout in (torch.strided, torch.jagged):
-        return leaf.split_with_sizes(sizes, dim) if len(sizes) > 1 else [leaf]
+    if isinstance(leaf, Tensor):
+        if len(sizes) == 1:
+            return [leaf]
+        if leaf.layout == torch.strided and not leaf.is_nested:
+            return leaf.split_with_sizes(sizes, dim)
     spans = list(pairwise(accumulate(sizes, initial=0)))
+    if isinstance(leaf, Tensor) and leaf.is_nested:
+        each = leaf.unbind()
+        return [_nest(each[start:stop], leaf) for start, stop in spans]
     if isinstance(leaf, Tensor):
         return [_cut_sparse(leaf, dim, start, stop) for start, stop in spans]
     if isinstance(leaf, PackedSequence):
@@ -38,30 +46,34 @@ def cut(leaf: Any, dim: Any, sizes: Sequence[int]) -> Sequence[Any]:
         ordered = leaf.sorted_indices is None
         return [_pack(padded[:, a:b], lengths[a:b], ordered) for a, b in spans]
     if is_array(leaf):
-        return [leaf.take(range(start, stop), dim) for start, stop in spans]
+        return [leaf[(slice(None),) * dim + (slice(*span),)].copy() for span in spans]
     return [leaf[start:stop] for start, stop in spans]
 
 
 def unbind(leaf: Any, dim: Any) -> Sequence[Any]:
     """The rows, each without that dimension."""
     if isinstance(leaf, Tensor):
-        return leaf.unbind(dim)
+        sparse = leaf.layout != torch.strided and not leaf.is_nested
+        return (leaf.to_sparse_coo() if sparse else leaf).unbind(dim)
     if isinstance(leaf, PackedSequence):
         return cut(leaf, dim, [1] * count_rows(leaf, dim))
-    return list(leaf.swapaxes(0, dim) if is_array(leaf) else leaf)
+    return list(sys.modules["numpy"].moveaxis(leaf, dim, 0).copy() if is_array(leaf) else leaf)
 
 
 def concatenate(pieces: Sequence[Any], dim: int, pad: Any = None) -> Any:
     first = pieces[0]
     if isinstance(first, PackedSequence):
         return _concatenate_packed(pieces)
+    if isinstance(first, Tensor) and first.is_nested:
+        return _nest([row for piece in pieces for row in piece.unbind()], first)
     if pad is not None:
         pieces = _pad(pieces, dim, pad)
     if is_array(first):
-        return sys.modules["numpy"].concatenate(pieces, dim)
+        module = "numpy.ma" if any(map(is_masked, pieces)) else "numpy"
+        return sys.modules[module].concatenate(pieces, dim)
     if len(pieces) == 1:
         return first
-    if first.layout in (torch.strided, torch.jagged, torch.sparse_coo):
+    if first.layout == torch.strided:
         return torch.cat(list(pieces), dim)
     return _to_layout(torch.cat([piece.to_sparse_coo() for piece in pieces], dim), first)
 
@@ -87,14 +99,21 @@ def _pad(pieces: Sequence[Any], dim: int, value: Any) -> list[Any]:
     return padded
 
 
+def _nest(rows: Sequence[Tensor], like: Tensor) -> Tensor:
+    if not rows and like.layout == torch.jagged:  # torch cannot tell the shape from no rows.
+        values = like.values()[:0]
+        return torch.nested.nested_tensor_from_jagged(values, values.new_zeros(1, dtype=torch.long))
+    return torch.nested.as_nested_tensor(list(rows), like.dtype, like.device, like.layout)
+
+
 def _cut_sparse(leaf: Tensor, dim: int, start: int, stop: int) -> Tensor:
     rows = torch.arange(start, stop, device=leaf.device)
-    if leaf.is_sparse:
-        return leaf.index_select(dim, rows).coalesce()
     return _to_layout(leaf.to_sparse_coo().index_select(dim, rows), leaf)
 
 
 def _to_layout(coo: Tensor, like: Tensor) -> Tensor:
+    if like.is_sparse:
+        return coo.coalesce()
     blocked = like.layout in (torch.sparse_bsr, torch.sparse_bsc)
     blocksize = like.values().shape[1:3] if blocked else None
     return coo.coalesce().to_sparse(layout=like.layout, blocksize=blocksize)

@@ -6,13 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.nn import Parameter
-
 from fpar._trees.containers import Container, open_container
+from fpar._trees.leaves import PLAIN_TENSORS, is_number
 
 MAX_DEPTH = 200
-_PLAIN_TENSORS = frozenset({Tensor, Parameter})
 
 
 class Prefix(NamedTuple):
@@ -76,7 +73,7 @@ def flatten(
 
 def is_single(value: Any) -> bool:
     """Whether a prefix is one value for its whole subtree."""
-    return value is None or isinstance(value, (int, str, float, complex))
+    return value is None or isinstance(value, (int, str)) or is_number(value)
 
 
 class _Walk:
@@ -106,7 +103,7 @@ class _Walk:
         container, children = opened
         if not is_single(value):
             values = self.match(value, container)
-        elif _PLAIN_TENSORS.issuperset(map(type, children)):
+        elif PLAIN_TENSORS.issuperset(map(type, children)):
             self.leaves += children
             self.values += [value] * len(children)
             return _Node(container, None)
@@ -126,9 +123,9 @@ class _Walk:
         if opened := open_container(value):
             outer, values = opened
             if isinstance(outer.keys, range):
-                if issubclass(container.type, (tuple, list)) or outer.type is container.type:
-                    if len(values) == len(container.keys):
-                        return values
+                alike = issubclass(container.type, (tuple, list)) or outer.type is container.type
+                if alike and len(values) == len(container.keys):
+                    return values
             elif set(outer.keys) <= set(container.keys):
                 named = dict(zip(outer.keys, values))
                 return [named.get(key, self.prefix.default) for key in container.keys]
