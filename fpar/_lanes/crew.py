@@ -37,13 +37,15 @@ class Crew:
         self.results: dict[int, Any] = {}
         self.errors: dict[int, BaseException] = {}
         self.threads_changed = False  # A lane called set_num_threads, which reaches later threads.
-        self._busy: set[int] = set()
+        self._expected = 0  # Lanes on other threads that are not done, started or not.
+        self._busy: set[int] = set()  # Those of them that have started.
         self._interruptible: dict[int, int] = {}
         self._stopped = False
         self._lock, self._finished = threading.Lock(), threading.Lock()
 
     def run(self, job: Callable[[int, bool], Any], abort: Callable[[], None]) -> None:
         """Call `job(i, in_callers_thread)` for each lane. On an interrupt, call `abort` and raise."""
+        team.end_if_finished()
         threads = torch.get_num_threads()
         each = max(1, threads // (self.on_cpu or self.count))
         # With more than one thread each, the caller's team would shrink and regrow at every call.
@@ -53,10 +55,11 @@ class Crew:
         serve = functools.partial(self._serve, job, each)
         first = int(inline)
         self._finished.acquire()
-        self._busy.update(range(first, self.count))
+        self._expected = self.count - first
         try:
             if teamed:
-                first = team.start(threads, functools.partial(self._serve_in_team, serve))
+                member = functools.partial(self._serve_in_team, serve)
+                first = team.start(threads, member, self._has_ended)
             if first < self.count:
                 partial, rest = functools.partial, range(first, self.count)
                 pool.submit([(partial(serve, i), partial(self._done, i)) for i in rest])
@@ -64,15 +67,14 @@ class Crew:
                 self._serve(job, own, 0, inline=True)
                 if isinstance(self.errors.get(0), KeyboardInterrupt):
                     raise self.errors.pop(0)
-            if self._busy:
+            if self._expected:
                 acquire(self._finished)
         except BaseException:
-            abort()
-            self._stop()
+            self._stop(abort)
             raise
         finally:
             if teamed:
-                team.end_when(lambda: not self._busy)
+                team.end_soon()
             elif own < threads:
                 native.set_thread_count(threads)
 
@@ -90,6 +92,8 @@ class Crew:
     def _serve(
         self, job: Callable[[int, bool], Any], threads: int, i: int, inline: bool = False
     ) -> None:
+        if not inline:
+            self._busy.add(i)
         try:
             threads = native.set_thread_count(threads)
             self.results[i] = job(i, inline)
@@ -109,12 +113,17 @@ class Crew:
             self.errors.clear()
         with self._lock:
             self._busy.discard(i)
-            if not self._busy:
+            self._expected -= 1
+            if not self._expected:
                 self._finished.release()
 
-    def _stop(self) -> None:
+    def _has_ended(self) -> bool:
+        return not self._expected or (self._stopped and not self._busy)
+
+    def _stop(self, abort: Callable[[], None]) -> None:
+        self._stopped = True
+        abort()
         with self._lock:
-            self._stopped = True
             for thread in set(self._interruptible.values()) - {threading.get_ident()}:
                 raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
                 raise_in(ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt))

@@ -14,10 +14,12 @@ import threading
 import time
 from collections.abc import Callable
 
+from fpar._torch.here import here
 from fpar._torch.native import function
 
 _PID = os.getpid()
-_members: dict[int, Callable[[int], None]] = {}  # By the thread that leads the team.
+# By the thread that leads a team: what its members run, and whether they have finished.
+_teams: dict[int, tuple[Callable[[int], None], Callable[[], bool]]] = {}
 
 
 def available() -> bool:
@@ -25,46 +27,54 @@ def available() -> bool:
     return _supported() and os.getpid() == _PID and not function("omp_get_level")()
 
 
-def start(size: int, member: Callable[[int], None]) -> int:
+def start(size: int, member: Callable[[int], None], finished: Callable[[], bool]) -> int:
     """Call `member(i)` on the team's other threads, and return how many the team has.
 
-    This thread goes on as member 0, and must call `end`.
+    This thread goes on as member 0, with one intra-op thread, until the team ends.
     """
     leader = threading.get_ident()
-    _members[leader] = member
+    _teams[leader] = member, finished
     function("GOMP_parallel_start")(_enter, ctypes.c_void_p(leader), size)
     return function("omp_get_num_threads")()
 
 
-def end() -> None:
-    """Wait for the other members, if there is a team, and get this thread's full count back."""
-    if function("omp_get_level")():
-        function("GOMP_parallel_end", blocking=True)()
-    _members.pop(threading.get_ident(), None)
+def end_if_finished() -> None:
+    """End a team that an interrupt left this thread leading."""
+    team = _teams.get(threading.get_ident())
+    if team is not None and here.lane is None and team[1]():
+        _end()
 
 
-def end_when(finished: Callable[[], bool]) -> None:
-    """`end`, without waiting for a member that cannot be interrupted, as in a long sleep."""
-    if finished() or threading.current_thread() is not threading.main_thread():
-        end()
+def end_soon() -> None:
+    """End the team, now or once a member that cannot be interrupted, as in a sleep, is back."""
+    if (team := _teams.get(threading.get_ident())) is None:
+        return
+    if team[1]() or threading.current_thread() is not threading.main_thread():
+        _end()
         return
 
     def watch() -> None:
-        while not finished():
+        while not team[1]():
             time.sleep(0.01)
         ctypes.pythonapi.Py_AddPendingCall(_end_in_main_thread, None)
 
     threading.Thread(target=watch, name="fpar-interrupted", daemon=True).start()
 
 
+def _end() -> None:
+    if function("omp_get_level")():
+        function("GOMP_parallel_end", blocking=True)()
+    del _teams[threading.get_ident()]
+
+
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _enter(leader: int) -> None:
-    _members[leader](function("omp_get_thread_num")())
+    _teams[leader][0](function("omp_get_thread_num")())
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 def _end_in_main_thread(_: None) -> int:
-    end()
+    end_if_finished()
     return 0
 
 

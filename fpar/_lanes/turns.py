@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 _FREE, _ASKING, _HOLDING, _AWAY = range(4)
+_POLL_SECONDS = 1e-4
 
 
 class Turn:
@@ -24,17 +25,23 @@ class Turn:
 
     def take(self) -> None:
         """Wait until every other lane has asked too, returned, or is waiting in a collective."""
-        states, index = self._states, self._index
         while not self.held:
-            states[index] = _ASKING
-            others = [(i, state) for i, state in states.items() if i != index]
-            if all(state == _AWAY or (state == _ASKING and i > index) for i, state in others):
-                states[index] = _HOLDING
-            else:
-                time.sleep(1e-4)
+            self._states[self._index] = _ASKING
+            if self._is_next():
+                self._states[self._index] = _HOLDING
+                if self._is_next():  # Again, or a lane could begin between the look and the claim.
+                    return
+                self._states[self._index] = _ASKING
+            time.sleep(_POLL_SECONDS)
+
+    def _is_next(self) -> bool:
+        others = [(i, state) for i, state in self._states.items() if i != self._index]
+        return all(state == _AWAY or (state == _ASKING and i > self._index) for i, state in others)
 
     def begin(self) -> None:
         self._states[self._index] = _FREE
+        while _HOLDING in self._states.values():
+            time.sleep(_POLL_SECONDS)
 
     def end(self) -> None:
         self._states[self._index] = _AWAY

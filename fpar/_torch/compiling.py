@@ -20,6 +20,11 @@ def eager(fn: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None:
             return torch.compiler.disable(fn)(*args, **kwargs)
-        return fn(*args, **kwargs)
+        grad = torch.is_grad_enabled()
+        try:
+            return fn(*args, **kwargs)
+        except KeyboardInterrupt:  # It can strike inside a context manager's own entry or exit.
+            torch.set_grad_enabled(grad)
+            raise
 
     return call

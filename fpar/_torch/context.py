@@ -12,7 +12,8 @@ import torch
 from torch._C import _autograd as autograd
 from torch._functorch import pyfunctorch
 
-from fpar._torch import native, transforms
+from fpar._torch import transforms
+from fpar._torch.profiler import SharedProfiler
 
 T = TypeVar("T")
 C: Any = torch._C
@@ -57,7 +58,7 @@ class Context:
             everything = C._is_torch_function_all_disabled()
             modes.append(C.DisableTorchFunction if everything else C.DisableTorchFunctionSubclass)
         if profiling():
-            modes.append(native.joined_profiler)
+            modes.append(SharedProfiler().joined)
         self._modes = modes
 
     def run(self, fn: Callable[[], T], *, inherited: bool) -> T:
@@ -72,10 +73,10 @@ class Context:
     def _run(self, fn: Callable[[], T]) -> T:
         # With a backward thread for each device, lanes on one card would deadlock in a collective.
         threaded = C._is_multithreading_enabled()
-        C._set_multithreading_enabled(False)
-        C._set_grad_enabled(self._grad)
-        C._set_fwd_grad_enabled(self._forward_grad)
         try:
+            C._set_multithreading_enabled(False)
+            C._set_grad_enabled(self._grad)
+            C._set_fwd_grad_enabled(self._forward_grad)
             return fn()
         finally:
             C._set_multithreading_enabled(threaded)

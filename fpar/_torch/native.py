@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-
-_PROFILER = "_ZN5torch8autograd8profiler"
 
 
 @functools.cache
@@ -41,20 +37,3 @@ def set_thread_count(count: int) -> int:
     if not function("omp_get_level")() and (mkl := function("MKL_Set_Num_Threads_Local")):
         mkl(count)
     return count
-
-
-@contextlib.contextmanager
-def joined_profiler() -> Iterator[None]:
-    """Report this thread's ops to the profiler that another thread started."""
-    running = function(f"{_PROFILER}29isProfilerEnabledInMainThreadEv")
-    join = function(f"{_PROFILER}27enableProfilerInChildThreadEv")
-    leave = function(f"{_PROFILER}28disableProfilerInChildThreadEv")
-    joinable = running and join and leave and running() & 0xFF  # It returns a C++ bool.
-    if not joinable or torch._C._autograd._profiler_enabled():
-        yield
-        return
-    join()
-    try:
-        yield
-    finally:
-        leave()

@@ -51,10 +51,11 @@ def _in_lane() -> bool:
 class Seeds:
     """The seed of one call's lanes, taken from the caller's generator only if a lane draws."""
 
-    __slots__ = ("_base", "_caller", "_lock", "drawn")
+    __slots__ = ("_base", "_caller", "_had_key", "_lock", "drawn")
 
     def __init__(self) -> None:
         self._caller = current.generators
+        self._had_key = torch._C._dispatch_tls_is_dispatch_key_included(KEY)
         self._lock = threading.Lock()
         self._base: int | None = None
         self.drawn = False
@@ -62,6 +63,11 @@ class Seeds:
 
     def lane(self, index: int) -> Generators:
         return Generators(self, index)
+
+    def recover(self) -> None:
+        """In the caller's thread: undo a lane whose way in or out was cut short by Ctrl-C."""
+        current.generators = self._caller
+        torch._C._dispatch_tls_set_dispatch_key_included(KEY, self._had_key)
 
     def base(self) -> int:
         """The seed that `settle` draws, read ahead without advancing the caller's generator."""

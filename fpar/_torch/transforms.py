@@ -70,8 +70,14 @@ def is_differentiated(tensor: Tensor) -> bool:
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Each tensor's count of in-place changes. Inference tensors keep none, and give -1."""
     if depth():
-        tensors = [unwrapped(tensor) for tensor in tensors]
+        return [_changes(unwrapped(tensor)) for tensor in tensors]
     try:
         return list(map(_version, tensors))
     except RuntimeError:
-        return [-1 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return list(map(_changes, tensors))
+
+
+def _changes(tensor: Tensor) -> int:
+    if functorch.is_functionaltensor(tensor):
+        return torch._functionalize_mutation_counter(tensor)
+    return -1 if tensor.is_inference() else tensor._version
