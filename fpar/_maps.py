@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fpar._backward import backward_in_lanes
 from fpar._devices import CPU, DeviceLike, Devices, Streams, resolve_device, resolve_devices
 from fpar._devices import devices as default_devices
 from fpar._lanes.call import Call
@@ -18,7 +19,7 @@ from fpar._spans import span
 from fpar._torch.compiling import eager
 from fpar._trees.join import Rules, join
 from fpar._trees.split import Argument, check_dims
-from fpar._trees.structure import Prefix
+from fpar._trees.structure import Prefix, flatten
 from fpar._weights import check_weight, shares, weigh
 
 IN_WORDS = (None, "items")
@@ -237,6 +238,9 @@ def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_d
             pieces = {lane: [args] for lane, args in call.args.items()}
             weights = [value for (value,) in weigh(group, weight, pieces)]  # type: ignore[arg-type]
         results = call.run(work)
+        if type(rules.dims.value) is int or "keep" not in flatten(rules.dims.value, "", "")[0]:
+            # Kept outputs stay in the graph as they are: one may be differentiated by another.
+            results = backward_in_lanes(call, results)
         with span("move", "gather"):
             return join(group, results, "output", rules._replace(shares=lane_shares), device)
 

@@ -61,6 +61,7 @@ class Call:
         # Whether a backward outside this call may come through it.
         self.differentiable = torch.is_grad_enabled()
         self.no_collectives: str | None = None  # The reason, if they cannot be used.
+        self.collectives = 0  # How many a lane made.
         self._argument_nodes: set[Any] | None = None
 
     def __enter__(self) -> Self:
@@ -138,7 +139,11 @@ class Call:
             errors = {lanes[i].index: error for i, error in crew.errors.items()}
             if (error := self.peers.conclude(errors)) is not None:
                 raise error
+            self.collectives = max((lane.collectives for lane in lanes), default=0)
             return {lane.index: crew.results[i] for i, lane in enumerate(lanes)}
+        except KeyboardInterrupt:
+            seeds.recover()
+            raise
         finally:
             # An exception's traceback reaches these frames, so they must not hold on to it.
             error = errors = None  # type: ignore[assignment]

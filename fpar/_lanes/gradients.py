@@ -99,10 +99,11 @@ class HostSum:
 
 
 def _add_all(left: list[Any], right: list[Any]) -> list[Any]:
-    return [b if a is None else a if b is None else _add(a, b) for a, b in zip(left, right)]
+    return [b if a is None else a if b is None else add_reusing(a, b) for a, b in zip(left, right)]
 
 
-def _add(a: Tensor, b: Tensor) -> Tensor:
+def add_reusing(a: Tensor, b: Tensor) -> Tensor:
+    """`a + b`, in the memory of either if no other tensor uses it. Both are used up."""
     if owns_memory(a):
         return a.add_(b)
     return b.add_(a) if owns_memory(b) else add(a, b)

@@ -1,0 +1,57 @@
+"""What the autograd engine is doing, and what it would do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
+
+from fpar._torch import transforms
+from fpar._torch.graph import FparLink
+
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def only_reverse_mode() -> bool:
+    """Whether no transform and no forward mode is active."""
+    return not (transforms.depth() or transforms.in_legacy_vmap() or forward_ad._current_level >= 0)
+
+
+def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
+    """The nodes behind `outputs`, if they are one piece of built-in ops that ends at `inputs`.
+
+    The inputs must be as a move left them. Functions written in Python may not bear a nested
+    backward, as a reentrant checkpoint and compiled code do not.
+    """
+    ends = {tensor.grad_fn for tensor in inputs}
+    if not all(type(node) is FparLink._backward_cls for node in ends):  # type: ignore[attr-defined]
+        return []
+    owners: dict[Any, int] = {}  # The first output that reaches each node.
+    for i, output in enumerate(outputs):
+        pending, joined = [output.grad_fn], i == 0
+        while pending:
+            if (node := pending.pop()) in owners:
+                joined = joined or owners[node] != i
+            elif node not in ends:
+                edges = () if node is None else node.next_functions
+                if not edges or isinstance(node, BackwardCFunction):
+                    return []
+                owners[node] = i
+                pending += [edge[0] for edge in edges if edge[0] is not None]
+        if not joined:
+            return []
+    return list(owners)
+
+
+def schedule_after(first: Any, nodes: Iterable[Any]) -> None:
+    """Make the engine prefer `first`, and all that this thread adds to the graph, to `nodes`.
+
+    It runs the newest node that is ready, but each thread counts its nodes by itself.
+    """
+    number = max(first._sequence_nr() - 1, 0)
+    for node in nodes:
+        node._set_sequence_nr(number)
