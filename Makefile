@@ -1,0 +1,62 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-hosts test-versions lint docs notebooks package bench
+
+demo: $(VENV)/.demo
+	$(BIN)/python docs/examples/digits.py
+
+# The simulated accelerator takes over its process for good, so it gets one of its own.
+test: $(VENV)/.test
+	$(BIN)/pytest -q
+	@if command -v g++ >/dev/null; then \
+		set -x; $(BIN)/pytest -q --backend=sim tests/simulator tests/contract; \
+	else \
+		echo "SKIPPED: the simulator's tests need g++"; test -z "$$CI"; \
+	fi
+
+# Two hosts in network namespaces. Needs root and iproute2.
+test-hosts: $(VENV)/.test
+	$(BIN)/pytest -q -m hosts
+
+# The oldest and the newest of Python and torch. Each takes several GB.
+test-versions: $(VENV)/.dev
+	$(call test_on,3.10,torch==2.11.0)
+	$(call test_on,3.13,torch)
+
+define test_on
+	$(BIN)/uv venv --clear --python $(1) .venv-$(1)
+	$(BIN)/uv pip install --python .venv-$(1) "$(2)" -e ".[test]"
+	touch .venv-$(1)/.torch .venv-$(1)/.test
+	$(MAKE) test VENV=.venv-$(1)
+endef
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
+notebooks: $(VENV)/.dev
+	$(BIN)/pytest -q -m notebooks
+
+# Build the wheel, and run the README's example on it from outside the checkout.
+package: $(VENV)/.dev
+	$(BIN)/pytest -q -m package
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks chart
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q "$(TORCH)"
+	touch $@
+
+$(VENV)/.demo $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@
