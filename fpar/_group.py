@@ -19,6 +19,7 @@ from fpar import _streams as streams
 from fpar._streams import Place
 from fpar._transfer import move
 from fpar._trees.mapping import map_together
+from fpar._trees.structure import Prefix
 
 Parts = dict[int, list[Tensor]]
 
@@ -109,6 +110,18 @@ class Group(ABC):
             return [next(moved) if t.device == place.device else t for t in tensors]
 
         return map_together(switch, tree, self.caller)
+
+    def expect(self, what: str, value: object) -> None:
+        """Note an option that every process must have been given alike."""
+        return None
+
+    def outline(self, trees: dict[int, Any], name: str, dims: Prefix) -> list[Any]:
+        """`share` for trees that are to be joined. Subtrees to `"keep"` are not shared."""
+        return self.share(trees)
+
+    def writers(self, buffers: list[Tensor], lanes: list[list[int]]) -> list[list[int]]:
+        """For each buffer, all the lanes that have updated a copy, given those in this process."""
+        return lanes
 
     @abstractmethod
     def subset(self, lanes: Sequence[int]) -> Group:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fpar import _streams as streams
-from fpar._group import Group
+from fpar._group import Group, Parts
 from fpar._lanes.lane import Lane
 from fpar._streams import Place
 from fpar._torch.context import autocast_off
@@ -88,7 +88,9 @@ class Ledger:
         target = origins.get(id(base), base)
         if target is None:  # Resident.
             return base
-        own = target is not base  # It was copied on the way in.
+        # It was copied on the way in, and no other lane on its card got the same copy.
+        others = (self._origins_of(i) for i in self.group.places if i != lane.index)
+        own = target is not base and not any(id(base) in theirs for theirs in others)
         shared = shared or id(base) in origins
         if self.parent is not None:  # Other lanes of the enclosing call may be using it too.
             target = unwrapped(self.parent.adopt([target], [shared], [training])[0])
@@ -128,39 +130,46 @@ class Ledger:
     def rebind(self, lane: Lane, old: Tensor, new: Tensor) -> None:
         old, new = unwrapped(old), unwrapped(new)
         with self._lock, _plain():
-            new = new.detach()
+            kept = new.detach()
             if known := self._known.get((lane.index, id(old))):
                 entry = known[1]
-                entry.copies[lane.index], entry.versions[lane.index] = new, None
-                self._known[lane.index, id(new)] = new, entry
+                entry.copies[lane.index], entry.versions[lane.index] = kept, None
+                for tensor in new, kept:
+                    self._known[lane.index, id(tensor)] = tensor, entry
             else:
-                old.data.copy_(new)
+                old.data.copy_(kept)
 
     def commit(self, rows: Sequence[int] | None) -> None:
         """Give each changed buffer the mean of its copies, weighted by the lanes' rows."""
-        if not self.entries:
+        entries = list(self.entries.values())
+        if not entries:
+            self.group.writers([], [])  # Another process's lane may have used some.
             return
         with _plain():
+            changed = [sorted(entry.copies) if entry.changed() else [] for entry in entries]
+            writers = self.group.writers([entry.target for entry in entries], changed)
             alike: dict[Any, list[Entry]] = {}
-            for entry in filter(Entry.changed, self.entries.values()):
-                lanes = sorted(entry.copies)
-                lanes = [lane for lane in lanes if rows and rows[lane]] or lanes
-                alike.setdefault((entry.target.dtype, entry.target.device, *lanes), []).append(
-                    entry
-                )
+            for entry, lanes in zip(entries, writers):
+                if lanes := [lane for lane in lanes if rows and rows[lane]] or lanes:
+                    key = entry.target.dtype, entry.target.device, *lanes
+                    alike.setdefault(key, []).append(entry)
             for (_, device, *lanes), entries in alike.items():
-                values = [self._flat_copies(entries, lane, device) for lane in lanes]
+                values = self._flat_copies(entries, lanes, device)
                 mean = weighted_mean(values, [(rows and rows[lane]) or 1 for lane in lanes])
                 for entry, value in zip(entries, mean.split([e.target.numel() for e in entries])):
                     target = entry.target if entry.written() else entry.target.data
                     with torch.inference_mode(target.is_inference()), torch.no_grad():
                         target.copy_(value.view(target.shape))
 
-    def _flat_copies(self, entries: list[Entry], lane: int, device: torch.device) -> Tensor:
-        place = self.group.places[lane]
-        with streams.on(place):
-            flat = torch.cat([entry.copies[lane].reshape(-1) for entry in entries])
-        return move([flat], streams.current(device), place)[0]
+    def _flat_copies(
+        self, entries: list[Entry], lanes: list[int], device: torch.device
+    ) -> list[Tensor]:
+        parts: Parts = {lane: [] for lane in self.group.places}
+        for lane in parts.keys() & lanes:
+            with streams.on(self.group.places[lane]):
+                parts[lane] = [torch.cat([entry.copies[lane].reshape(-1) for entry in entries])]
+        collected = self.group.collect(parts, device)
+        return [collected[lane][0] for lane in lanes]
 
     def roll_back(self) -> None:
         with _plain():
