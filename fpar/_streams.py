@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, accelerator
 
 from fpar._devices import CPU, accelerators
+from fpar._torch.memory import blocks
 
 
 class Place(NamedTuple):
@@ -24,6 +25,8 @@ class Place(NamedTuple):
 
 
 HOST = Place(CPU)
+# The side streams that are not lanes'. Those count from 1.
+INBOUND, PREFETCH = 0, -1
 _NOTHING = contextlib.nullcontext()
 
 
@@ -48,18 +51,20 @@ def lane_places(devices: Sequence[torch.device], streams: Any, caller: str) -> l
     for device, stream in zip(devices, streams):
         place = current(device)
         if place.stream is not None and stream is not None:
-            place = Place(device, stream, chosen=True)
+            place = Place(device, _generic(stream), chosen=True)
         elif place.stream is not None and seen[device]:
-            place = Place(device, side_stream(device, seen[device]))
+            place = side_place(device, seen[device])
         seen[device] += 1
         places.append(place)
     return places
 
 
 @functools.cache
-def side_stream(device: torch.device, number: int) -> torch.Stream:
-    """A stream kept for the device: 0 for copies from the host, the others for lanes."""
-    return torch.Stream(device)
+def side_place(device: torch.device, number: int) -> Place:
+    """One of the streams kept for the device."""
+    return (
+        current(device) if device.type in ("cpu", "meta") else Place(device, torch.Stream(device))
+    )
 
 
 def on(place: Place) -> AbstractContextManager[Any]:
@@ -99,8 +104,24 @@ def hand_over(tensors: Sequence[Tensor], source: Place, target: Place) -> None:
     if target.stream is None or target.stream == source.stream:
         return
     wait(target, source)
+    record(tensors, target)
+
+
+def record(tensors: Iterable[Tensor], place: Place) -> None:
+    """Once the tensors are freed, keep their memory from reuse until `place` has done with it."""
+    if place.stream is None:
+        return
     for tensor in tensors:
-        tensor.record_stream(target.stream)
+        for block in blocks(tensor):
+            if block.device == place.device:
+                block.record_stream(place.stream)
+
+
+def _generic(stream: torch.Stream) -> torch.Stream:
+    """A `torch.cuda.Stream` never equals the `torch.Stream` for the same queue."""
+    return torch.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
 
 
 def _check_streams(devices: Sequence[torch.device], streams: Any, caller: str) -> None:

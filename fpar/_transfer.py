@@ -5,18 +5,25 @@ Each is the other's backward.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fpar import _streams as streams
 from fpar._copies import copy_tensors
+from fpar._packing import buckets
 from fpar._streams import HOST, Place
 from fpar._torch import transforms
 from fpar._torch.graph import backward_id, link
 from fpar._torch.linear import Columns, Linear, apply
+from fpar._torch.memory import add_each, is_ordinary, tangents
+
+# For each leaf that has been lent from one stream to another, the streams that may read its grad.
+_grad_readers: Any = WeakIdKeyDictionary()
 
 
 def fan_out(
@@ -35,28 +42,49 @@ def fan_out(
         copy: Copy even to the device that they are on.
         guard: Make backward raise if a tensor has since been changed in place.
     """
+    return _fan_out(_FanOut, tensors, targets, source, copy, guard, non_blocking)
+
+
+def move(
+    tensors: Sequence[Tensor],
+    target: Place,
+    source: Place | None = None,
+    *,
+    copy: bool = False,
+    non_blocking: bool = False,
+) -> list[Tensor]:
+    """`fan_out` to one target. Outside transforms, what is not copied stays the very same tensor."""
+    kind = _FanOut if tangents(tensors) else _Move
+    return _fan_out(kind, tensors, [target], source, copy, False, non_blocking)[0]
+
+
+def _fan_out(
+    kind: type[_FanOut],
+    tensors: Sequence[Tensor],
+    targets: Sequence[Place],
+    source: Place | None,
+    copy: bool,
+    guard: bool,
+    non_blocking: bool,
+) -> Columns:
+    only = targets[0] if len(targets) == 1 and not copy else None
     if all(tensor.is_cpu for tensor in tensors):
-        if not tensors or (not copy and len(targets) == 1 and targets[0] is HOST):
+        if not tensors or only is HOST:
             return [list(tensors) for _ in targets]
-        return apply(_FanOut(HOST, targets, copy, guard, non_blocking), [list(tensors)])
+        return apply(kind(HOST, targets, copy, guard, non_blocking), [list(tensors)])
     by_device: dict[torch.device, list[int]] = {}
     for position, tensor in enumerate(tensors):
         by_device.setdefault(tensor.device, []).append(position)
     results = [list(tensors) for _ in targets]
     for device, positions in by_device.items():
         place = source if source and source.device == device else streams.current(device)
-        op = _FanOut(place, targets, copy, guard, non_blocking)
+        if only and only.device == device and only.stream == place.stream:
+            continue
+        op = kind(place, targets, copy, guard, non_blocking)
         for result, moved in zip(results, apply(op, [[tensors[i] for i in positions]])):
             for position, tensor in zip(positions, moved):
                 result[position] = tensor
     return results
-
-
-def move(
-    tensors: Sequence[Tensor], target: Place, source: Place | None = None, **options: bool
-) -> list[Tensor]:
-    """`fan_out` to one target."""
-    return fan_out(tensors, [target], source, **options)[0]
 
 
 def total(
@@ -64,27 +92,49 @@ def total(
 ) -> list[Any]:
     """The sum of the parts, leaf by leaf and in order. None counts as zero.
 
-    One part at a time arrives, so the target never holds them all.
+    One bucket at a time arrives, so the target holds little more than the sum.
     """
-    sums: list[Tensor | None] = [None] * len(parts[0])
-    ours = [False] * len(sums)
-    # vmap cannot add a batched tensor to an unbatched one in place.
-    in_place = not (transforms.depth() or transforms.in_legacy_vmap())
-    for part, source in zip(parts, sources):
-        present = {i: tensor for i, tensor in enumerate(part) if tensor is not None}
-        with streams.on(target):
-            for i, tensor in zip(present, move(list(present.values()), target, source)):
-                before = sums[i]
-                sums[i] = tensor if before is None else add(before, tensor, ours[i] and in_place)
-                ours[i] = before is not None
-    return sums
+    sums = _Sums(len(parts[0]))
+    with streams.on(target):
+        for part, source in zip(parts, sources):
+            terms: Any = part
+            present = [i for i, term in enumerate(terms) if term is not None]
+            for run in [present] if source.device == target.device else buckets(present, terms):
+                sent = [terms[i] for i in run]
+                sums.add(run, sent, fan_out(sent, [target], source)[0])
+    return sums.values
 
 
-def add(a: Tensor, b: Tensor, in_place: bool = False) -> Tensor:
-    """`a + b` for any layouts, reusing `a` if that is allowed and possible."""
-    if a.layout != torch.strided:
-        return b + a if b.layout == torch.strided else a + b
-    return a.add_(b) if in_place else a + b
+class _Sums:
+    """Running sums, added to in place once they are in memory that nobody else has."""
+
+    def __init__(self, count: int) -> None:
+        self.values: list[Any] = [None] * count
+        self._ours = [False] * count
+        # vmap cannot add a batched tensor to an unbatched one in place.
+        self._in_place = not (transforms.depth() or transforms.in_legacy_vmap())
+
+    def add(self, positions: list[int], sent: list[Tensor], arrived: list[Tensor]) -> None:
+        sums, terms = [], []
+        for i, original, term in zip(positions, sent, arrived):
+            if (before := self.values[i]) is None:
+                self.values[i] = term
+                self._ours[i] = term.device != original.device
+            elif self._ours[i] and self._in_place and is_ordinary(before) and is_ordinary(term):
+                sums.append(before)
+                terms.append(term)
+            else:
+                self.values[i], self._ours[i] = add(before, term), True
+        if torch.is_grad_enabled():  # One node for all would make every sum require grad.
+            for before, term in zip(sums, terms):
+                before.add_(term)
+        elif sums:
+            add_each(sums, terms)
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """`a + b` for any layouts."""
+    return b + a if a.layout != torch.strided and b.layout == torch.strided else a + b
 
 
 def mute(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -110,24 +160,26 @@ class _FanOut(Linear):
         self.source, self.targets = source, targets
         self.copy, self.guard, self.non_blocking = copy, guard, non_blocking
 
-    def plain(self, columns: Columns) -> Columns:
-        if len(self.targets) == 1 and not self.copies_to(self.targets[0]):
-            # Plain autograd crosses streams by itself, so they can stay the very same tensors.
-            streams.hand_over(columns[0], self.source, self.targets[0])
-            return columns
-        return super().plain(columns)
-
     def copies_to(self, target: Place) -> bool:
         return self.copy or target.device != self.source.device
 
     def run(self, columns: Columns) -> Columns:
-        return [self.deliver(columns[0], target) for target in self.targets]
-
-    def deliver(self, tensors: list[Tensor], target: Place) -> list[Tensor]:
-        if self.copies_to(target):
-            return copy_tensors(tensors, self.source, target, self.non_blocking)
-        streams.hand_over(tensors, self.source, target)
-        return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+        (tensors,) = columns
+        # The tensors reach each device once, and its other lanes are served from there.
+        nearest = {self.source.device: (tensors, self.source)}
+        outputs = []
+        for target in self.targets:
+            if target.device not in nearest:
+                arrived = copy_tensors(tensors, self.source, target, self.non_blocking)
+                nearest[target.device] = arrived, target
+            elif self.copy:
+                arrived = copy_tensors(*nearest[target.device], target)
+            else:
+                there, place = nearest[target.device]
+                streams.hand_over(there, place, target)
+                arrived = [t.detach() if old.requires_grad else t for t, old in zip(there, tensors)]
+            outputs.append(arrived)
+        return outputs
 
     def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
         return [total(grads, self.targets, self.source)]
@@ -165,6 +217,8 @@ class _FanOut(Linear):
 
         def post(i: int) -> Any:
             def rule(grads: Any) -> list[None]:
+                # The engine has recorded the gradients on this stream, but not their tangents.
+                streams.record(tangents(grads), self.targets[i])
                 mail.setdefault(backward_id(), {})[i] = grads
                 return [None]
 
@@ -178,6 +232,32 @@ class _FanOut(Linear):
             with streams.on(target):
                 linked.append(link(post(i), token, outputs[i]))
         return linked
+
+
+class _Move(_FanOut):
+    def plain(self, columns: Columns) -> Columns:
+        (target,) = self.targets
+        if self.copies_to(target):
+            return super().plain(columns)
+        # Plain autograd crosses streams by itself, and a leaf has to stay the one that gets `.grad`.
+        streams.hand_over(columns[0], self.source, target)
+        for tensor in columns[0]:
+            if tensor.requires_grad and tensor.is_leaf:
+                _share_grad(tensor, self.source)
+        return columns
+
+
+def _share_grad(leaf: Tensor, reader: Place) -> None:
+    """Backward makes `.grad` on the stream that uses the leaf, but the lender will read it."""
+    if (readers := _grad_readers.get(leaf)) is None:
+        readers = _grad_readers[leaf] = set()
+        leaf.register_post_accumulate_grad_hook(functools.partial(_record_grad, readers))
+    readers.add(reader)
+
+
+def _record_grad(readers: set[Place], leaf: Tensor) -> None:
+    for reader in tuple(readers) if leaf.grad is not None else ():
+        streams.record([leaf.grad], reader)
 
 
 def _stale(tensor: Tensor) -> RuntimeError:

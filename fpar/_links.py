@@ -1,0 +1,78 @@
+"""Find device pairs whose copies arrive wrong, as they silently do on some misconfigured hosts."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fpar._axis import axis_index, axis_size
+from fpar._collectives import all_gather
+from fpar._devices import CPU, Devices, JobDevices, resolve_devices
+from fpar._maps import spmd
+from fpar._streams import current
+from fpar._torch.here import here
+from fpar._transfer import move
+
+# Drivers take different routes for small and large copies, and so does fpar.
+_LENGTHS = (1, 1000, 1 << 18)
+# A lost copy leaves what the memory held before, so no pattern is ever used twice.
+_salts = itertools.count(1)
+
+
+def check_links(devices: Devices | None = None) -> None:
+    """Send a pattern each way between every two devices, and the host, and check what arrives.
+
+    >>> from fpar.testing import check_links
+    >>> check_links()
+
+    Run it once on a new machine. On a job's devices, every process must call it.
+
+    Args:
+        devices: `fpar.devices()` by default.
+
+    Raises:
+        RuntimeError: Names every pair that corrupts the pattern.
+    """
+    lanes = resolve_devices(devices, "check_links")
+    broken = _between_processes(lanes) if isinstance(lanes, JobDevices) else _in_process(lanes)
+    if broken:
+        raise RuntimeError(
+            f"check_links: data was corrupted on its way from {', from '.join(broken)}. Results "
+            "that cross those links would be wrong with no error. Between cards, the usual cause "
+            "is an IOMMU or PCIe ACS setting that breaks peer-to-peer copies."
+        )
+
+
+def _in_process(devices: Sequence[torch.device]) -> list[str]:
+    ends = dict.fromkeys(device for device in (CPU, *devices) if device.type != "meta")
+    return [f"{a} to {b}" for a, b in itertools.permutations(ends, 2) if not _carries(a, b)]
+
+
+def _carries(source: torch.device, target: torch.device) -> bool:
+    # Each end makes the pattern for itself, so that no other link can be to blame.
+    salt = next(_salts)
+    arrived = move([_pattern(length, salt, source) for length in _LENGTHS], current(target))
+    return all(torch.equal(got, _pattern(len(got), salt, target)) for got in arrived)
+
+
+def _between_processes(devices: JobDevices) -> list[str]:
+    def senders_at_fault() -> list[str]:
+        me, device = axis_index(), here.lane.device
+        salts = all_gather(torch.tensor(next(_salts), device=device)).tolist()
+        pattern = lambda i: _pattern(_LENGTHS[-1], salts[i] * axis_size() + i, device)
+        return [
+            f"lane {i} ({devices[i]}) to lane {me} ({device})"
+            for i, got in enumerate(all_gather(pattern(me)))
+            if i != me and not torch.equal(got, pattern(i))
+        ]
+
+    return spmd(senders_at_fault, devices=devices, out_dims="items")()
+
+
+def _pattern(length: int, salt: int, device: torch.device) -> Tensor:
+    """Integers that are never zero, and set and clear every bit."""
+    scrambled = (torch.arange(length, device=device) + salt * 7919) % (1 << 31) * 2654435761
+    return (scrambled % ((1 << 32) - 1) + 1).to(torch.int32)

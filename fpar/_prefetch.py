@@ -1,0 +1,144 @@
+"""Start batches on their way to the devices before they are needed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple
+
+import torch
+
+from fpar import _streams as streams
+from fpar._devices import Devices, JobDevices, is_integer, resolve_devices
+from fpar._lanes.threads import open_group
+from fpar._moves import Sizes
+from fpar._shards import Shards, make_shards
+from fpar._spans import span
+from fpar._torch.compiling import eager
+from fpar._torch.transforms import is_differentiated
+from fpar._trees.leaves import is_array
+from fpar._trees.mapping import tree_leaves
+from fpar._trees.split import Argument, Delivery, check_dims, plan_sizes
+from fpar._trees.structure import Prefix, flatten
+
+_CALLER = "prefetch"
+
+
+def prefetch(
+    batches: Iterable[Any],
+    devices: Devices | None = None,
+    *,
+    depth: int = 2,
+    dim: Any = 0,
+    sizes: Sizes | None = None,
+) -> Iterable[Shards[Any]]:
+    """The batches, in order, each scattered while the ones before it are still in use.
+
+    >>> batches = [torch.arange(3), torch.arange(3, 5)]
+    >>> for shards in fpar.prefetch(batches, ["cpu", "cpu"]):
+    ...     print([shard.tolist() for shard in shards])
+    [[0, 1], [2]]
+    [[3], [4]]
+
+    Copies to an accelerator go through pinned memory on a side stream. The result has the `len`
+    of `batches`, and can be iterated again if they can. An exception from `batches` is raised
+    in its turn, after the batches before it.
+
+    Args:
+        batches: A `DataLoader` or any iterable. It runs in your thread, and may reuse its buffers.
+        devices: One for each shard; `fpar.devices()` by default.
+        depth: How many batches to read ahead of the one in use.
+        dim: As in `scatter`.
+        sizes: As in `scatter`.
+    """
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise TypeError(
+            f"{_CALLER}: batches must be an iterable such as a DataLoader, not a "
+            f"{type(batches).__name__}."
+        )
+    if not is_integer(depth) or depth < 1:
+        error = ValueError if is_integer(depth) else TypeError
+        raise error(f"{_CALLER}: depth is {depth!r:.60}. Use a positive int.")
+    lanes = resolve_devices(devices, _CALLER)
+    dims = check_dims(dim, _CALLER, "dim", (None, "items"))
+    kind = _SizedBatches if isinstance(batches, Sized) else _Batches
+    return kind(batches, depth, lambda batch: _send(batch, lanes, dims, sizes))
+
+
+class _Sent(NamedTuple):
+    """A batch whose copies may still be under way."""
+
+    shards: Shards[Any]
+    done: dict[torch.device, torch.Event]
+
+    def receive(self) -> Shards[Any]:
+        tensors = tree_leaves(self.shards) if self.done else []
+        for device, event in self.done.items():
+            place = streams.current(device)
+            assert place.stream is not None
+            place.stream.wait_event(event)  # Not for the whole stream, which has later batches.
+            streams.record(tensors, place)
+        return self.shards
+
+
+class _Batches:
+    # A thread would share the global generator with the training loop, so that neither could be
+    # repeated, and would reorder a job's messages. Devices need none to copy in the background.
+
+    def __init__(self, batches: Any, depth: int, send: Callable[[Any], _Sent]) -> None:
+        self._batches, self._depth, self._send = batches, depth, send
+
+    def __iter__(self) -> Iterator[Shards[Any]]:
+        source = map(self._send, self._batches)
+        pending: deque[_Sent] = deque()
+        failures: list[Exception] = []
+        while True:
+            try:
+                pending.append(next(source))
+            except StopIteration:
+                break
+            except Exception as error:
+                failures.append(error)
+                break
+            if len(pending) > self._depth:
+                yield pending.popleft().receive()
+        while pending:
+            yield pending.popleft().receive()
+        if failures:
+            raise failures.pop()  # Its traceback reaches this frame, which must not hold on to it.
+
+
+class _SizedBatches(_Batches):
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+@eager
+def _send(batch: Any, devices: Sequence[torch.device], dims: Prefix, sizes: Any) -> _Sent:
+    argument = Argument(batch, _CALLER, "batch", dims, copy=True)
+    local = devices.local if isinstance(devices, JobDevices) else range(len(devices))
+    # What is on a device already, or has a graph, belongs to the caller's streams.
+    aside = all(tensor.is_cpu and not is_differentiated(tensor) for tensor in tree_leaves(batch))
+    places = {
+        i: streams.side_place(devices[i], streams.PREFETCH)
+        if aside
+        else streams.current(devices[i])
+        for i in local
+    }
+    lane_streams = [places[i].stream if i in places else None for i in range(len(devices))]
+    with span("move", _CALLER), contextlib.ExitStack() as stack:
+        for place in places.values():  # A group waits for the current streams, and they for it.
+            stack.enter_context(streams.on(place))
+        group = stack.enter_context(open_group(_CALLER, devices, lane_streams, [argument]))
+        trees = Delivery(argument, group, plan_sizes(argument, group, sizes, strict=False)).trees
+    shards = make_shards({i: _with_own_arrays(tree) for i, tree in trees.items()}, group.devices)
+    return _Sent(shards, {p.device: p.stream.record_event() for p in places.values() if p.stream})
+
+
+def _with_own_arrays(tree: Any) -> Any:
+    """`scatter` passes on the arrays that it does not split, but the loader may refill them."""
+    leaves, _, structure = flatten(tree, _CALLER, "batch")
+    if not any(map(is_array, leaves)):
+        return tree
+    return structure.build([leaf.copy() if is_array(leaf) else leaf for leaf in leaves])

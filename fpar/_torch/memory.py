@@ -1,0 +1,71 @@
+"""The memory behind a tensor, and ops on many tensors in one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from fpar._torch.transforms import depth, in_legacy_vmap, unwrapped
+
+copy_each = torch._foreach_copy_
+add_each = torch._foreach_add_
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its values are just the elements of its storage that its strides pick out."""
+    return (
+        (type(tensor) is Tensor or type(tensor) is nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def tangents(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    """Those that `forward_ad` has attached to the tensors, outside any transform."""
+    if forward_ad._current_level < 0 or depth() or in_legacy_vmap():
+        return []
+    dense = (t for t in tensors if t is not None and t.layout == torch.strided)
+    return [found for t in dense if (found := forward_ad.unpack_dual(t).tangent) is not None]
+
+
+def blocks(tensor: Tensor) -> Iterator[Tensor]:
+    """An ordinary tensor on each storage behind this one.
+
+    `record_stream` takes no other kind: it refuses sparse and zero tensors, and of a conjugate
+    view it records a temporary copy, which it then writes back.
+    """
+    tensor = unwrapped(tensor)
+    if is_ordinary(tensor):
+        yield tensor
+    elif parts := _parts(tensor):
+        for part in parts:
+            yield from blocks(part)
+    elif not (tensor._is_zerotensor() or _is_opaque(tensor)):
+        yield torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _parts(tensor: Tensor) -> Sequence[Tensor]:
+    if is_traceable_wrapper_subclass(tensor):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for part in inner if isinstance(part, Tensor)]
+    if _is_opaque(tensor):
+        return [part for part in vars(tensor).values() if isinstance(part, Tensor)]
+    if tensor.is_sparse:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return ()
+
+
+def _is_opaque(tensor: Tensor) -> bool:
+    """Whether it is a subclass that keeps its data in attributes, and has no memory of its own."""
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout == torch.strided and not tensor.data_ptr()
