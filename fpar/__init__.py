@@ -20,6 +20,7 @@ from fpar._display.trace import trace
 from fpar._functional import functional
 from fpar._maps import data_parallel, parallel_apply, pmap, spmd
 from fpar._moves import gather, reduce, replicate, scatter
+from fpar._prefetch import prefetch
 from fpar._shards import Shards
 from fpar._training import grad_and_value
 from fpar._trees.mapping import tree_leaves, tree_map
@@ -44,6 +45,7 @@ __all__ = [
     "pmean",
     "pmin",
     "ppermute",
+    "prefetch",
     "psum",
     "psum_scatter",
     "reduce",
