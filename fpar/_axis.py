@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from enum import Enum
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,13 +12,13 @@ from torch import Tensor
 from fpar._devices import is_integer
 from fpar._group import Header
 from fpar._lanes.lane import Lane
-from fpar._torch.compiling import eager
+from fpar._replay import asks_the_map
 from fpar._torch.here import here
 from fpar._trees.leaves import holds_tensors, is_array, is_number
 from fpar._trees.structure import flatten
 
 
-@eager
+@asks_the_map
 def axis_index(axis_name: Hashable = None) -> int:
     """This lane's number, from 0.
 
@@ -27,13 +28,13 @@ def axis_index(axis_name: Hashable = None) -> int:
     return running_lane("axis_index", axis_name).index
 
 
-@eager
+@asks_the_map
 def axis_size(axis_name: Hashable = None) -> int:
     """The number of lanes that are running. Those skipped for want of rows do not count."""
     return len(running_lane("axis_size", axis_name).call.group.devices)
 
 
-@eager
+@asks_the_map
 def row_offset(axis_name: Hashable = None) -> int:
     """The index in the whole batch of this lane's first row.
 
@@ -66,7 +67,10 @@ def running_lane(caller: str, axis_name: Hashable, collective: bool = False) -> 
 class Operands:
     """A collective's tree. Its leaves go in the order of their paths, whatever the keys' order.
 
-    Python numbers stay numbers, unless `numbers_as_tensors`. Other plain leaves pass through.
+    Args:
+        plain: What becomes of leaves that are not tensors. `"reduce"` shares the numbers between
+            lanes, `"convert"` makes tensors of them, and `"carry"` shares every such leaf. The
+            rest pass through, so they must be the same in every lane.
     """
 
     def __init__(
@@ -76,7 +80,7 @@ class Operands:
         axis_name: Hashable,
         options: str = "",
         *,
-        numbers_as_tensors: bool = False,
+        plain: Literal["reduce", "convert", "carry"] = "reduce",
     ) -> None:
         self.caller, self.lane = caller, running_lane(caller, axis_name, collective=True)
         self.size = len(self.lane.call.group.devices)
@@ -84,21 +88,29 @@ class Operands:
         self._leaves, _, self._structure = flatten(tree, caller, "tree")
         self._paths = list(self._structure.paths())
         self._tensors: list[int] = []
-        self._numbers: list[int] = []
+        self._shared: list[int] = []
+        self._plain: list[tuple[Any, ...]] = []  # For the header.
         self._uneven: int | None = None  # The dimension on which lanes may differ.
         for i in sorted(range(len(self._paths)), key=self._paths.__getitem__):
             leaf = self._leaves[i]
-            if numbers_as_tensors and is_number(leaf):
+            if plain == "convert" and is_number(leaf):
                 leaf = self._leaves[i] = torch.tensor(leaf, device=self.lane.device)
             if isinstance(leaf, Tensor):
                 self._tensors.append(i)
-            elif is_number(leaf):
-                self._numbers.append(i)
             elif is_array(leaf) or holds_tensors(leaf):
                 raise TypeError(
                     f"{caller}: {self._paths[i]} is a {type(leaf).__name__}, which fpar cannot "
                     "open. Pass tensors."
                 )
+            elif plain == "carry" or is_number(leaf):
+                self._shared.append(i)
+                self._plain.append(
+                    (self._paths[i], "a number" if plain != "carry" else "no tensor")
+                )
+            else:
+                comparable = leaf is None or isinstance(leaf, (str, bytes, Enum, torch.dtype))
+                described = repr(leaf) if comparable else f"a {type(leaf).__name__}"
+                self._plain.append((self._paths[i], described))
         self.tensors: list[Tensor] = [self._leaves[i] for i in self._tensors]
 
     def names(self) -> list[str]:
@@ -123,7 +135,7 @@ class Operands:
             self._uneven = dim
 
     def header(self) -> Header:
-        leaves: list[tuple[Any, ...]] = [(self._paths[i], "a number") for i in self._numbers]
+        leaves = self._plain.copy()
         for i, tensor in zip(self._tensors, self.tensors):
             shape: Any = tensor.shape
             if self._uneven is not None:
@@ -153,14 +165,14 @@ class Operands:
         return self.lane.call.peers.exchange(self.lane, self.header(), columns, to, senders)
 
     def result(
-        self, tensors: Sequence[Tensor], numbers: Callable[[list[Any]], Any] | None = None
+        self, tensors: Sequence[Tensor], plain: Callable[[list[Any]], Any] | None = None
     ) -> Any:
-        """The tree around new tensors. Each number becomes `numbers` of all lanes' values."""
+        """The tree around new tensors. Each shared leaf becomes `plain` of all lanes' values."""
         for i, tensor in zip(self._tensors, tensors):
             self._leaves[i] = tensor
-        if self._numbers or not self._tensors:  # Even an empty tree must be one in every lane.
-            everyones = self.share([self._leaves[i] for i in self._numbers])
-            for i, values in zip(self._numbers, zip(*everyones)):
-                assert numbers is not None
-                self._leaves[i] = numbers(list(values))
+        if self._shared or not self._tensors:  # Even an empty tree must be one in every lane.
+            everyones = self.share([self._leaves[i] for i in self._shared])
+            for i, values in zip(self._shared, zip(*everyones)):
+                assert plain is not None
+                self._leaves[i] = plain(list(values))
         return self._structure.build(self._leaves)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -16,14 +17,16 @@ from torch import Tensor
 from fpar._axis import Operands, running_lane
 from fpar._devices import is_integer
 from fpar._group import Header
-from fpar._reductions import check_op, combine, summable
-from fpar._torch.compiling import eager
+from fpar._reductions import check_op, combine, mean_from_sum, summable, widened
+from fpar._replay import asks_the_map
+from fpar._streams import current
+from fpar._torch.linear import Columns, Linear, apply
 from fpar._transfer import add, mute
 from fpar._trees import rows
 from fpar._weights import as_weight, shares
 
 
-@eager
+@asks_the_map
 def psum(tree: Any, axis_name: Hashable = None) -> Any:
     """The sum over lanes, with the same bits in each. Its backward is `psum`.
 
@@ -33,7 +36,7 @@ def psum(tree: Any, axis_name: Hashable = None) -> Any:
     return _reduce(Operands("psum", tree, axis_name), "sum")
 
 
-@eager
+@asks_the_map
 def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | None = None) -> Any:
     """The mean over lanes.
 
@@ -58,19 +61,19 @@ def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | Non
     return operands.result(operands.sum(terms), mean)
 
 
-@eager
+@asks_the_map
 def pmax(tree: Any, axis_name: Hashable = None) -> Any:
     """The largest over lanes, element by element. Lanes that tie share the gradient."""
     return _reduce(Operands("pmax", tree, axis_name), "max")
 
 
-@eager
+@asks_the_map
 def pmin(tree: Any, axis_name: Hashable = None) -> Any:
     """The smallest over lanes, element by element. Lanes that tie share the gradient."""
     return _reduce(Operands("pmin", tree, axis_name), "min")
 
 
-@eager
+@asks_the_map
 def all_reduce(tree: Any, axis_name: Hashable = None, *, op: str = "sum") -> Any:
     """Any of `reduce`'s operations over lanes, with the result in each.
 
@@ -82,7 +85,7 @@ def all_reduce(tree: Any, axis_name: Hashable = None, *, op: str = "sum") -> Any
     return _reduce(Operands("all_reduce", tree, axis_name, f"op={op!r}"), op)
 
 
-@eager
+@asks_the_map
 def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False) -> Any:
     """Every lane's tensors, in every lane. Its backward is `psum_scatter`.
 
@@ -98,13 +101,13 @@ def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bo
         tiled: Concatenate along `dim` instead, on which lanes may differ in length.
     """
     options = f"dim={dim}, tiled={bool(tiled)}"
-    operands = Operands("all_gather", tree, axis_name, options, numbers_as_tensors=True)
+    operands = Operands("all_gather", tree, axis_name, options, plain="convert")
     operands.check_dim("dim", dim, extra=0 if tiled else 1, uneven=tiled)
     arrived = operands.exchange([operands.tensors] * operands.size)
     return operands.result([_assemble(parts, dim, tiled) for parts in zip(*arrived)])
 
 
-@eager
+@asks_the_map
 def psum_scatter(
     tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False
 ) -> Any:
@@ -121,13 +124,13 @@ def psum_scatter(
         tiled: Split `dim` into `scatter`'s balanced pieces instead.
     """
     options = f"dim={dim}, tiled={bool(tiled)}"
-    operands = Operands("psum_scatter", tree, axis_name, options, numbers_as_tensors=True)
+    operands = Operands("psum_scatter", tree, axis_name, options, plain="convert")
     operands.check_dim("dim", dim, one_each=not tiled)
     arrived = operands.exchange(_divide(map(summable, operands.tensors), dim, tiled, operands.size))
     return operands.result([functools.reduce(add, parts) for parts in zip(*arrived)])
 
 
-@eager
+@asks_the_map
 def all_to_all(
     tree: Any, axis_name: Hashable = None, *, split_dim: int, concat_dim: int, tiled: bool = False
 ) -> Any:
@@ -147,14 +150,14 @@ def all_to_all(
             along `concat_dim`.
     """
     options = f"split_dim={split_dim}, concat_dim={concat_dim}, tiled={bool(tiled)}"
-    operands = Operands("all_to_all", tree, axis_name, options, numbers_as_tensors=True)
+    operands = Operands("all_to_all", tree, axis_name, options, plain="convert")
     operands.check_dim("split_dim", split_dim, one_each=not tiled)
     operands.check_dim("concat_dim", concat_dim, uneven=tiled)
     arrived = operands.exchange(_divide(operands.tensors, split_dim, tiled, operands.size))
     return operands.result([_assemble(parts, concat_dim, tiled) for parts in zip(*arrived)])
 
 
-@eager
+@asks_the_map
 def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int, int]]) -> Any:
     """What another lane sends here, or zeros if none does. Its backward is the reverse route.
 
@@ -178,11 +181,15 @@ def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int,
                 f"ppermute: perm is {pairs}. Each lane, from 0 to {size - 1}, may be a source at "
                 "most once and a destination at most once."
             )
-    operands = Operands("ppermute", tree, axis_name, f"perm={pairs}", numbers_as_tensors=True)
-    return _route(operands, pairs)
+    operands = Operands("ppermute", tree, axis_name, f"perm={pairs}", plain="convert")
+    me = operands.lane.index
+    to = [destination for source, destination in pairs if source == me]
+    senders = [source for source, destination in pairs if destination == me]
+    arrived = _send(operands, to, senders)[0]
+    return operands.result(arrived if senders or not arrived else apply(_Zero(), [arrived])[0])
 
 
-@eager
+@asks_the_map
 def pbroadcast(tree: Any, axis_name: Hashable = None, *, source: int = 0) -> Any:
     """The tree of lane `source`, in every lane. Its backward sums the gradients into that lane.
 
@@ -190,50 +197,61 @@ def pbroadcast(tree: Any, axis_name: Hashable = None, *, source: int = 0) -> Any
     >>> fpar.pmap(last, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
     tensor([3, 3, 3])
     """
-    operands = Operands("pbroadcast", tree, axis_name, f"source={source}")
+    operands = Operands("pbroadcast", tree, axis_name, f"source={source}", plain="carry")
     if not is_integer(source) or not 0 <= source < operands.size:
         error = ValueError if is_integer(source) else TypeError
         raise error(f"pbroadcast: source is {source!r}. Use a lane from 0 to {operands.size - 1}.")
-    pairs = [(source, lane) for lane in range(operands.size)]
-    return _route(operands, pairs, operator.itemgetter(source))
+    return operands.result(_broadcast(operands, source), operator.itemgetter(source))
 
 
-@eager
+@asks_the_map
 def barrier(axis_name: Hashable = None) -> None:
     """Wait until every lane is here, and has finished the work that it gave its device."""
     lane = running_lane("barrier", axis_name, collective=True)
-    if lane.place.stream is not None:
-        lane.place.stream.synchronize()
+    for stream in {lane.place.stream, current(lane.device).stream}:
+        if stream is not None:
+            stream.synchronize()
     lane.call.peers.share(lane, Header("barrier"), None)
 
 
 def _reduce(operands: Operands, op: str) -> Any:
-    if op in ("sum", "mean"):
-        sums = operands.sum([summable(tensor) for tensor in operands.tensors])
-        if op == "sum":
-            return operands.result(sums, sum)
-        size = operands.size
-        return operands.result([tensor / size for tensor in sums], lambda xs: sum(xs) / size)
-    arrived = zip(*operands.exchange([operands.tensors] * operands.size))
-    results = [combine(op, parts, where) for parts, where in zip(arrived, operands.names())]
-    return operands.result(
-        results, lambda values: combine(op, values, f"{operands.caller}: a leaf")
-    )
+    tensors, size = operands.tensors, operands.size
+    if op == "sum":
+        return operands.result(operands.sum(list(map(summable, tensors))), sum)
+    if op == "mean":
+        sums = operands.sum(list(map(widened, tensors)))
+        means = [mean_from_sum(total, size, like) for total, like in zip(sums, tensors)]
+        return operands.result(means, lambda values: sum(values) / size)
+    numbers = lambda values: combine(op, values, f"{operands.caller}: a leaf")
+    reduced = lambda arrived: list(map(combine, repeat(op), zip(*arrived), operands.names()))
+    if op == "prod":  # Its gradient depends on the factors, which each lane's backward must reach.
+        return operands.result(reduced(operands.exchange([tensors] * size)), numbers)
+    # Lane 0 reduces for all, so the work grows with the lanes and not with their square.
+    operands.tensors = reduced(_send(operands, [0], [] if operands.lane.index else range(size)))
+    return operands.result(_broadcast(operands, 0), numbers)
 
 
-def _route(
-    operands: Operands,
-    pairs: Sequence[tuple[int, int]],
-    numbers: Callable[[list[Any]], Any] | None = None,
-) -> Any:
-    me = operands.lane.index
-    to = [destination for source, destination in pairs if source == me]
-    senders = [source for source, destination in pairs if destination == me]
-    receives = bool(senders)
+def _broadcast(operands: Operands, source: int) -> list[Tensor]:
+    everyone = range(operands.size) if operands.lane.index == source else []
+    return _send(operands, everyone, [source])[0]
+
+
+def _send(operands: Operands, to: Sequence[int], senders: Sequence[int]) -> list[list[Tensor]]:
     if not (to and senders):  # It sends to itself, so as to take part in backward with the rest.
-        to, senders = [*to, me], [*senders, me]
-    arrived = operands.exchange([operands.tensors] * len(to), to, senders)[0]
-    return operands.result(arrived if receives else mute(arrived), numbers)
+        to, senders = [*to, operands.lane.index], [*senders, operands.lane.index]
+    return operands.exchange([operands.tensors] * len(to), to, senders)
+
+
+class _Zero(Linear):
+    """Zeros that stay in the graph at every order, so that the lane comes to every backward."""
+
+    materialize = True
+
+    def run(self, columns: Columns) -> Columns:
+        return [list(map(torch.zeros_like, columns[0]))]
+
+    def transpose(self, grads: Columns) -> Columns:
+        return apply(self, grads)
 
 
 def _divide(tensors: Iterable[Tensor], dim: int, tiled: bool, count: int) -> list[list[Tensor]]:

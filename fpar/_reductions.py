@@ -36,9 +36,27 @@ def summable(tensor: Tensor) -> Tensor:
     return tensor.long() if tensor.dtype == torch.bool else tensor
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """In a dtype whose sum overflows only if the mean would."""
+    if tensor.dtype == torch.float16:
+        return tensor.float()
+    return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.long()
+
+
+def mean_from_sum(total: Tensor, count: int, like: Tensor) -> Tensor:
+    """The mean, from the sum of `count` widened tensors."""
+    divisible = total.layout == torch.strided or total.is_sparse
+    mean = total / count if divisible else total * (1 / count)
+    return mean.half() if like.dtype == torch.float16 else mean
+
+
 def combine(op: str, values: Sequence[Any], where: object) -> Any:
     """Reduce tensors, arrays or numbers, in order."""
     first = values[0]
+    if isinstance(first, Tensor) and op != "prod" and first.layout != torch.strided:
+        raise TypeError(
+            f"{where} is {first.layout}, but op {op!r} needs dense tensors. Convert it."
+        )
     if isinstance(first, Tensor):
         inexact, unordered = first.is_floating_point() or first.is_complex(), first.is_complex()
     else:

@@ -111,4 +111,4 @@ def disagreement(a: int, ours: Header, b: int, theirs: Header) -> str:
 
 
 def _describe(path: str, dtype: Any, shape: Any = None) -> str:
-    return f"{path} as {dtype}" + ("" if shape is None else f" of shape {tuple(shape)}")
+    return f"{path} as {dtype!s:.80}" + ("" if shape is None else f" of shape {tuple(shape)}")

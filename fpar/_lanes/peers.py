@@ -14,7 +14,7 @@ import copy
 import weakref
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,9 +23,17 @@ from fpar._group import Header
 from fpar._lanes.lane import Lane
 from fpar._lanes.meeting import Combine, Meeting
 from fpar._spans import span
-from fpar._streams import Place
+from fpar._streams import Place, current
 from fpar._torch.here import here
-from fpar._torch.linear import Columns, Linear, apply, requiring_grad, track
+from fpar._torch.linear import (
+    Columns,
+    Linear,
+    apply,
+    apply_to_duals,
+    requiring_grad,
+    track,
+    with_tangent,
+)
 from fpar._transfer import fan_out, move, total
 
 
@@ -83,57 +91,83 @@ class Collective(Linear):
                 "an argument of the map, or take the gradient inside it."
             )
         op = self.transposed()
-        action = f"the backward of {self.header.action} (collective {self.number} of the call)"
+        action, which = f"the backward of {self.header.action}", f" (collective {self.number})"
+        if not action.endswith(which):
+            action += which
         op.header = Header(action, self.header.leaves)
         return apply(op, grads)
 
     def agree(self, transform: str, flags: list[bool]) -> list[bool]:
         header = Header(f"{self.header.action} under {transform}", self.header.leaves)
-        return [any(leaf) for leaf in zip(*self.peers.share(self.lane, header, flags))]
+        return _in_any_lane(self.peers.share(self.lane, header, flags))
 
     def anchors(self) -> list[Tensor]:
         return self.lane.anchors or super().anchors()
 
 
+class _Arrival(NamedTuple):
+    """What a lane brings to the meeting."""
+
+    op: Any
+    columns: Columns
+    place: Place
+    grad_enabled: bool
+    tracked: list[bool]  # By plain autograd, for each leaf.
+    dual: list[bool]
+    graph: set[Any] | None  # The nodes behind the columns, or None if they reach an argument.
+
+
 class _InThreads(Collective):
     peers: ThreadPeers
 
-    def combine(self, ops: Sequence[Any], inputs: Sequence[Columns]) -> list[Columns]:
+    def combine(self, arrivals: Sequence[_Arrival]) -> list[Columns]:
         """Every lane's outputs, by differentiable moves."""
         raise NotImplementedError
 
-    def plain(self, columns: Columns) -> Columns:
-        tracked, behind = requiring_grad(columns), set()
-        if any(tracked) and not self.depth:
-            behind = self.lane.call.own_graph(chain(*columns))
-        header = self.header
-        if len(columns[0]) != len(header.leaves):  # Tangents ride along, or some gradients do not.
-            header = Header(f"{header.action} of {len(columns[0])} tensors", header.leaves)
-        payload = self, columns, tracked, behind
-        outputs, tracked = self.peers.meet(self.lane, header, payload, self._combine_all)
-        return track(self, columns, outputs, tracked) if any(tracked) else outputs
+    def raw_tangents(self, columns: Columns) -> list[bool]:
+        return []  # Any thread may have opened the level, so only the meeting can tell.
 
-    def _combine_all(self, payloads: list[Any]) -> list[Any]:
-        ops, inputs, flags, graphs = zip(*payloads)
-        tracked = [any(leaf) for leaf in zip(*flags)]
-        if self.depth or len(ops) == 1 or not any(tracked):
-            return [(outputs, ()) for outputs in self.combine(ops, inputs)]
-        if None not in graphs and sum(map(len, graphs)) == len(set().union(*graphs)):
-            with torch.no_grad():
-                return [(outputs, tracked) for outputs in self.combine(ops, inputs)]
-        with torch.enable_grad():
-            results = self.combine(ops, inputs)
-        refuse = _refusal(self.header.action, weakref.ref(self.lane.call))
-        for node in {t.grad_fn for outputs in results for t in chain(*outputs)} - {None}:
-            node.register_prehook(refuse)
-        return [(outputs, ()) for outputs in results]
+    def plain(self, columns: Columns) -> Columns:
+        lane, tracked, graph = self.lane, requiring_grad(columns), set()
+        if any(tracked) and not self.depth:
+            graph = lane.call.own_graph(chain(*columns))
+        place = lane.place
+        if place.stream is not None and (now := current(place.device)).stream != place.stream:
+            place = now
+        grad_enabled, dual = torch.is_grad_enabled(), with_tangent(columns)
+        arrival = _Arrival(self, columns, place, grad_enabled, tracked, dual, graph)
+        outputs, flags = self.peers.meet(lane, self.header, arrival, self._combine_all)
+        if outputs is None:
+            return apply_to_duals(self, columns, flags)
+        return track(self, columns, outputs, flags) if flags else outputs
+
+    def _combine_all(self, arrivals: list[_Arrival]) -> list[Any]:
+        """Each lane's outputs and the leaves that it must record, or None and the dual leaves."""
+        if any(dual := _in_any_lane([arrival.dual for arrival in arrivals])):
+            return [(None, dual)] * len(arrivals)
+        tracked = _in_any_lane([arrival.tracked for arrival in arrivals])
+        graphs: list[Any] = [arrival.graph for arrival in arrivals]
+        if self.depth:  # An enclosing transform may follow tensors that do not say so.
+            joint = any(arrival.grad_enabled for arrival in arrivals)
+        else:
+            joint = any(tracked) and (len(arrivals) == 1 or None in graphs or _overlap(graphs))
+        with torch.set_grad_enabled(joint):
+            results = self.combine(arrivals)
+        if joint and len(arrivals) > 1:
+            refuse = _refusal(self.header.action, weakref.ref(self.lane.call))
+            for node in {t.grad_fn for outputs in results for t in chain(*outputs)} - {None}:
+                node.register_prehook(refuse)
+        own = tracked if any(tracked) and not joint else ()
+        return [(outputs, own) for outputs in results]
 
 
 class _Sum(_InThreads):
-    def combine(self, ops: Sequence[Any], inputs: Sequence[Columns]) -> list[Columns]:
-        places = self.peers.places
-        sums = total([columns[0] for columns in inputs], places, places[0])
-        return [[column] for column in fan_out(sums, places, places[0], copy=True)]
+    def combine(self, arrivals: Sequence[_Arrival]) -> list[Columns]:
+        home, *others = places = [arrival.place for arrival in arrivals]
+        sums = total([arrival.columns[0] for arrival in arrivals], places, home)
+        if not others:  # Nothing was added, so these are still the inputs.
+            return [[move(sums, home, home, copy=True)]]
+        return [[column] for column in (sums, *fan_out(sums, others, home, copy=True))]
 
 
 class _Exchange(_InThreads):
@@ -148,13 +182,20 @@ class _Exchange(_InThreads):
         op.to, op.senders = self.senders, self.to
         return op
 
-    def combine(self, ops: Sequence[Any], inputs: Sequence[Columns]) -> list[Columns]:
-        places = self.peers.places
-        sent = [dict(zip(op.to, columns)) for op, columns in zip(ops, inputs)]
+    def combine(self, arrivals: Sequence[_Arrival]) -> list[Columns]:
+        sent = [dict(zip(arrival.op.to, arrival.columns)) for arrival in arrivals]
         return [
-            [move(sent[i][j], places[j], places[i], copy=True) for i in op.senders]
-            for j, op in enumerate(ops)
+            [move(sent[i][j], at.place, arrivals[i].place, copy=True) for i in at.op.senders]
+            for j, at in enumerate(arrivals)
         ]
+
+
+def _in_any_lane(flags: Sequence[list[bool]]) -> list[bool]:
+    return list(map(any, zip(*flags)))
+
+
+def _overlap(graphs: Sequence[set[Any]]) -> bool:
+    return sum(map(len, graphs)) > len(set().union(*graphs))
 
 
 def _refusal(action: str, call: weakref.ref[Any]) -> Any:
@@ -163,8 +204,8 @@ def _refusal(action: str, call: weakref.ref[Any]) -> Any:
             raise RuntimeError(
                 f"{action}: a lane ran backward through this collective, but its input depends on "
                 "tensors of the caller's that require grad, and both cannot differentiate it. "
-                "Use torch.func.grad in the lane, start from detach().requires_grad_(), or use "
-                "fpar.grad_and_value."
+                "Use torch.func.grad in the lane, or fpar.grad_and_value, or call the map under "
+                "torch.no_grad() and enable grad in the lane."
             )
 
     return refuse

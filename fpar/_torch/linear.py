@@ -45,6 +45,10 @@ class Linear:
         """The leaves that a transform follows in any lane, given those that it follows here."""
         return flags
 
+    def raw_tangents(self, columns: Columns) -> list[bool]:
+        """The leaves whose `forward_ad` tangents `apply` must take off before `plain`."""
+        return with_tangent(columns)
+
     def anchors(self) -> list[Tensor]:
         """Extra inputs that keep the node in backward when only other lanes need it there."""
         return [torch.empty(0, device="cpu", requires_grad=True)] if not transforms.depth() else []
@@ -80,13 +84,28 @@ def apply(op: Linear, columns: Columns) -> Columns:
         top = pyfunctorch.retrieve_current_functorch_interpreter()
         return _RULES[top.key()](op, columns, top)
     if not depth:
-        if transforms.in_legacy_vmap() and any(_any(functorch.is_legacy_batchedtensor, columns)):
+        forward = forward_ad._current_level >= 0
+        # Lanes are not told of the older vmap, which reaches them only with batched tangents.
+        legacy = forward or transforms.in_legacy_vmap()
+        if legacy and any(map(functorch.is_legacy_batchedtensor, chain(*columns))):
             return _legacy_vmap(op, columns)
-        if forward_ad._current_level >= 0 and any(dual := _any(_has_tangent, columns)):
-            primal = lambda tensor: forward_ad.unpack_dual(tensor).primal
-            both = _with_tangents(_map(primal, columns, dual), columns, dual)
-            return _as_duals(apply(op, both), dual)
+        if forward and any(dual := op.raw_tangents(columns)):
+            return apply_to_duals(op, columns, dual)
     return op.plain(columns)
+
+
+def with_tangent(columns: Columns) -> list[bool]:
+    """The leaves that have a `forward_ad` tangent, if no transform is active."""
+    if forward_ad._current_level < 0 or transforms.depth():
+        return [False] * len(columns[0])
+    return _any(_has_tangent, columns)
+
+
+def apply_to_duals(op: Linear, columns: Columns, dual: list[bool]) -> Columns:
+    """`op` of the primals, and of the `dual` leaves' tangents, which default to zeros."""
+    primal = lambda tensor: forward_ad.unpack_dual(tensor).primal
+    both = _with_tangents(_map(primal, columns, dual), columns, dual)
+    return _as_duals(apply(op, both), dual)
 
 
 def requiring_grad(columns: Columns) -> list[bool]:
@@ -174,14 +193,13 @@ def _functionalize(op: Linear, columns: Columns, top: Any) -> Columns:
 
 
 def _legacy_vmap(op: Linear, columns: Columns) -> Columns:
-    batched = _any(functorch.is_legacy_batchedtensor, columns)
     sample = next(filter(functorch.is_legacy_batchedtensor, chain(*columns)))
     # Such a tensor does not tell its level: removing that one keeps a size other than 0.
     sizes = ((level, len(torch._remove_batch_dim(sample, level, 0, 0))) for level in range(1, 64))
     level, size = next((level, size) for level, size in sizes if size)
-    outputs = apply(
-        op, _map(lambda t: torch._remove_batch_dim(t, level, size, 0), columns, batched)
-    )
+    batched = op.agree(f"vmap over {size}", _any(functorch.is_legacy_batchedtensor, columns))
+    unbatch = lambda t: torch._remove_batch_dim(t, level, size, 0)
+    outputs = apply(op, _map(unbatch, columns, batched))
     return _map(lambda t: torch._add_batch_dim(t, 0, level), outputs, batched)
 
 
