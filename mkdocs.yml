@@ -1,0 +1,49 @@
+site_name: fpar
+site_description: JAX-style functional parallelism for PyTorch
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
+nav:
+  - Tour: index.md
+  - How to:
+      - Train: training.md
+      - Split and join trees: trees.md
+      - Use Modules: modules.md
+      - Use torch.func: torch-func.md
+      - Use collectives: collectives.md
+      - Recipes: recipes.md
+      - Use accelerators and streams: streams.md
+      - Run on many processes: distributed.md
+      - Trace a step: tracing.md
+  - Coming from:
+      - nn.DataParallel: from-data-parallel.md
+      - JAX: from-jax.md
+  - Reference:
+      - API: reference.md
+      - Performance: performance.md
+      - Sharp edges: sharp-edges.md
+      - Architecture: architecture.md

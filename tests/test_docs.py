@@ -1,0 +1,25 @@
+"""Every Python block in the README and the docs runs, in order, with one namespace for each page."""
+
+import re
+
+import pytest
+
+from tests.helpers import run_script
+from tests.pages import ROOT, run_page
+
+# These need several processes, or are checked against one device, so other tests run them.
+ELSEWHERE = {"distributed.md", "recipes.md"}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p.name not in ELSEWHERE], ids=lambda p: p.name)
+def test_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+@pytest.mark.timeout(300)
+def test_demo_learns_the_digits_with_the_one_device_gradient():
+    out = run_script((ROOT / "docs/examples/digits.py").read_text(), timeout=280)
+    assert float(re.search(r"accuracy: ([\d.]+)%", out)[1]) >= 97
+    assert float(re.search(r"gradient: (\S+)", out)[1]) < 1e-4
