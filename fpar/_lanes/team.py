@@ -18,6 +18,8 @@ from fpar._torch.here import here
 from fpar._torch.native import function
 
 _PID = os.getpid()
+_known: set[int] = set()
+_MOST_KNOWN = 512  # OpenMP may replace its threads, and each kept state then leaks.
 # By the thread that leads a team: what its members run, and whether they have finished.
 _teams: dict[int, tuple[Callable[[int], None], Callable[[], bool]]] = {}
 
@@ -69,6 +71,10 @@ def _end() -> None:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _enter(leader: int) -> None:
+    if len(_known) < _MOST_KNOWN and (thread := threading.get_native_id()) not in _known:
+        # Never released, so that Python keeps this thread's state rather than rebuild it each time.
+        _known.add(thread)
+        ctypes.pythonapi.PyGILState_Ensure()
     _teams[leader][0](function("omp_get_thread_num")())
 
 
