@@ -29,7 +29,7 @@ class JobDevices(Sequence[torch.device]):
     local: tuple[int, ...]  # The lanes that this process runs.
 
     @abstractmethod
-    def group(self, caller: str, streams: Streams | None) -> Any:
+    def group(self, caller: str, streams: Streams | None, arguments: Sequence[Any]) -> Any:
         """The `Group` that serves one call on these devices."""
 
 

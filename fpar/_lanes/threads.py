@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ class Threads(Group):
 
 
 def open_group(
-    caller: str, devices: Any, streams: Any, arguments: Iterable[Argument] = ()
+    caller: str, devices: Any, streams: Any, arguments: Sequence[Argument] = ()
 ) -> Group:
     """The group for a user's `devices`, which default to those of the arguments' Shards."""
     resident = [(argument, *found) for argument in arguments for found in argument.shards()]
@@ -72,7 +72,7 @@ def open_group(
                 "or gather them first."
             )
     if type(devices) is not tuple and isinstance(devices, JobDevices):
-        return devices.group(caller, streams)
+        return devices.group(caller, streams, arguments)
     return Threads(caller, lane_places(devices, streams, caller))
 
 
