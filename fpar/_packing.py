@@ -58,7 +58,7 @@ class Bucket:
     def pack(self) -> Tensor:
         """One flat tensor where the originals are. On the host it is pinned."""
         first = self._tensors[0]
-        flat = torch.empty(
+        flat = torch.zeros(
             self._size, dtype=first.dtype, device=first.device, pin_memory=first.is_cpu
         )
         copy_each(self._slots(flat), list(self._tensors))
