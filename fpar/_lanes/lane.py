@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fpar._lanes.turns import Turn
-from fpar._streams import Place
-from fpar._transfer import move
+from fpar._streams import Place, current
+from fpar._transfer import fan_out
 from fpar._trees.structure import flatten
 
 
@@ -20,6 +20,7 @@ class Lane:
     def __init__(self, call: Any, index: int, place: Place, depth: int, turn: Turn) -> None:
         self.call, self.index, self.place, self.turn = call, index, place, turn
         self.device = place.device
+        self._callers_place = place if place.stream is None else current(place.device)
         self.depth = depth  # How many transforms enclose the call.
         self.collectives = 0
         self.rows_done = 0  # In earlier micro-batches.
@@ -48,11 +49,14 @@ class Lane:
     def follow(self, tensors: list[Tensor]) -> list[Tensor]:
         """A Module's own tensors on this lane's device."""
         device, grad = self.device, torch.is_grad_enabled()
-        away = {id(tensor): tensor for tensor in tensors if tensor.device != device}
+        # A parameter's gradient accumulates on the stream that first uses it: the caller's, then.
+        switch = grad and self._callers_place.stream != self.place.stream
+        trained = lambda t: isinstance(t, torch.nn.Parameter) and t.requires_grad
+        away = {id(t): t for t in tensors if t.device != device or (switch and trained(t))}
         if not away:
             return tensors
         new = [tensor for key, tensor in away.items() if (key, grad) not in self.followed]
-        for tensor, moved in zip(new, move(new, self.place)):
+        for tensor, moved in zip(new, fan_out(new, [self.place], self._callers_place)[0]):
             self.followed[id(tensor), grad] = tensor, moved
         return [self.followed[id(t), grad][1] if id(t) in away else t for t in tensors]
 
