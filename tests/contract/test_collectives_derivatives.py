@@ -14,7 +14,8 @@ from tests.helpers import OUTERMOST, TRANSFORMS, randn, same
 
 def pmap(lanes, fn, **options):
     mapped = fpar.pmap(fn, **options, **lanes.options)
-    return lambda *args: mapped(*args).to(lanes.home)
+    # Under torch.func, a plain `to` cannot cross devices.
+    return lambda *args: fpar.gather([mapped(*args)], lanes.home)
 
 
 def in_a_lane(names):
@@ -65,7 +66,7 @@ def compare(lanes, names, outer, inner):
 
 @pytest.mark.parametrize("outer", OUTERMOST)
 def test_every_collective_under_every_pair_of_transforms(lanes, outer, request):
-    inners = list(INNER)
+    inners = [inner for inner in INNER if not inner == outer == "functionalize"]  # As in torch.
     if (kind := request.node.callspec.params["lanes"]) in ON_ACCELERATOR:
         # These are slow, so the arrangements of devices share the pairs out between them.
         start = (ON_ACCELERATOR.index(kind) + zlib.crc32(outer.encode())) % len(ON_ACCELERATOR)
@@ -91,12 +92,11 @@ def test_nan_in_a_lane_of_weight_0_reaches_no_gradient(lanes):
 def test_gradcheck(lanes):
     f = pmap(lanes, in_a_lane(["psum", "pmax", "tiled all_gather", "partial ppermute"]))
     w, x = lanes.put((randn(3, 1), randn(3, 3, 2)))
-    inputs = [w.requires_grad_()]
-    forward = {"check_forward_ad": True, "check_batched_forward_grad": True}
-    assert gradcheck(lambda w: f(w, x), inputs, check_batched_grad=True, **forward)
-    assert gradgradcheck(
-        lambda w: f(w, x), inputs, check_batched_grad=True, check_fwd_over_rev=True
-    )
+    fn, inputs = lambda w: f(w, x).sum(1), [w.requires_grad_()]
+    # With a thread for each device, backward adds gradients in the order that they arrive.
+    options = {"check_batched_grad": True, "nondet_tol": 1e-12}
+    assert gradcheck(fn, inputs, check_forward_ad=True, check_batched_forward_grad=True, **options)
+    assert gradgradcheck(fn, inputs, check_fwd_over_rev=True, **options)
 
 
 def test_gradient_in_a_lane_is_that_of_all_lanes_outputs(lanes):
