@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpar._devices import accelerator_in_use
 from fpar._group import Group
 from fpar._lanes.call import Call
 from fpar._lanes.gradients import add_reusing
@@ -29,6 +30,8 @@ def backward_in_lanes(call: Call, results: dict[int, Any]) -> dict[int, Any]:
     places = call.group.places
     on_host = len(places) > 1 and all(place is HOST for place in places.values())
     if not (call.differentiable and on_host and only_reverse_mode()) or call.collectives:
+        return results
+    if accelerator_in_use():  # The order that `schedule_after` sets holds in one thread only.
         return results
     sources: dict[int, Tensor] = {}
     inputs: list[dict[int, Tensor]] = [{} for _ in places]  # By the id of each one's source.

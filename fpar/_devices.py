@@ -75,6 +75,12 @@ def accelerators() -> tuple[torch.device, ...]:
     return tuple(torch.device(kind.type, i) for i in range(torch.accelerator.device_count()))
 
 
+def accelerator_in_use() -> bool:
+    """Whether this process has initialised an accelerator. Asking initialises nothing."""
+    kind = torch.accelerator.current_accelerator()
+    return kind is not None and getattr(torch.get_device_module(kind), "is_initialized", bool)()
+
+
 def resolve_devices(entries: Any, caller: str) -> Sequence[torch.device]:
     """A user's `devices` as devices that exist, each with its index."""
     if entries is None:

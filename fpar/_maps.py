@@ -19,7 +19,7 @@ from fpar._spans import span
 from fpar._torch.compiling import eager
 from fpar._trees.join import Rules, join
 from fpar._trees.split import Argument, check_dims
-from fpar._trees.structure import Prefix, flatten
+from fpar._trees.structure import Prefix, flatten, is_single
 from fpar._weights import check_weight, shares, weigh
 
 IN_WORDS = (None, "items")
@@ -211,8 +211,8 @@ def pmap(
                 f"{caller}: {argument.path(argument.split[0])} has {argument.rows} entries along "
                 f"its mapped dimension, but there are {count} devices. Reshape it, or use spmd."
             )
-        call = Call(group, [argument], axis_name=axis_name)
-        call.rows = [1] * count
+        batch, sizes = (argument, [1] * count) if argument.split else (None, None)
+        call = Call(group, [argument], batch, sizes, axis_name=axis_name)
         return _map(call, lambda args: fn(*args), rules, None, None)
 
     return mapped
@@ -228,7 +228,8 @@ def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_d
         return lane.invoke(fn, *call.args[lane.index])
 
     def lane_shares() -> list[float]:
-        ambiguous = weights is None and any(a.batch_is_resident() for a in call.arguments)
+        resident = any(argument.batch_is_resident() for argument in call.arguments)
+        ambiguous = resident and weights is None and not rules.new_dim
         rows = call.known_rows('"mean"') if ambiguous else call.rows
         return shares(weights, rows, [1] * len(group.devices))
 
@@ -238,7 +239,8 @@ def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_d
             pieces = {lane: [args] for lane, args in call.args.items()}
             weights = [value for (value,) in weigh(group, weight, pieces)]  # type: ignore[arg-type]
         results = call.run(work)
-        if type(rules.dims.value) is int or "keep" not in flatten(rules.dims.value, "", "")[0]:
+        dims = rules.dims.value
+        if "keep" not in ([dims] if is_single(dims) else flatten(dims, "", "")[0]):
             # Kept outputs stay in the graph as they are: one may be differentiated by another.
             results = backward_in_lanes(call, results)
         with span("move", "gather"):

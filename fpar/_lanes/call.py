@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,18 +9,15 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from fpar import _streams as streams
 from fpar._group import Group
 from fpar._lanes.buffers import Ledger
-from fpar._lanes.crew import Crew
 from fpar._lanes.lane import Lane
-from fpar._lanes.turns import Turn
+from fpar._lanes.run import Run
 from fpar._spans import span
 from fpar._torch import transforms
-from fpar._torch.context import Context, outside_checkpoint
+from fpar._torch.context import outside_checkpoint
 from fpar._torch.graph import node_of, nodes_behind
 from fpar._torch.here import here
-from fpar._torch.random import Seeds
 from fpar._torch.setup import prepare
 from fpar._trees.mapping import tree_leaves
 from fpar._trees.split import Argument, Delivery, plan_sizes
@@ -49,13 +43,17 @@ class Call:
     ) -> None:
         prepare()
         self.arguments, self.axis_name = arguments, axis_name
-        self.rows = plan_sizes(batch, group, sizes, strict=skip_idle) if batch else None
         self.active: list[int] | None = None  # The original numbers of the lanes, if any is idle.
-        resident = batch is not None and batch.resident
-        if skip_idle and not (all(self.rows) if self.rows else resident):
-            self.active = [i for i, rows in enumerate(self.rows or ()) if rows] or [0]
-            self.rows = self.rows and [self.rows[i] for i in self.active]
-            group = group.subset(self.active)
+        self._batch = batch
+        self._rows: list[int] | None = None
+        # Counting resident rows walks their trees, so it waits for a need. Processes cannot wait.
+        remote = len(group.places) < len(group.devices)
+        if batch and (batch.split or skip_idle or sizes is not None or remote):
+            rows = plan_sizes(batch, group, sizes, strict=skip_idle)
+            if skip_idle and not (all(rows) if rows else batch.resident):
+                self.active = [i for i, count in enumerate(rows or ()) if count] or [0]
+                rows, group = rows and [rows[i] for i in self.active], group.subset(self.active)
+            self._batch, self._rows = None, rows
         self.group, self.peers = group, group.peers()
         self.parent: Lane | None = here.lane
         # Whether a backward outside this call may come through it.
@@ -64,10 +62,18 @@ class Call:
         self.collectives = 0  # How many a lane made.
         self._argument_nodes: set[Any] | None = None
 
+    @property
+    def rows(self) -> list[int] | None:
+        """The rows of each lane, if that is known."""
+        if (batch := self._batch) is not None:
+            self._rows = plan_sizes(batch, self.group, None, strict=False)
+            self._batch = None
+        return self._rows
+
     def __enter__(self) -> Self:
         self.group.__enter__()
         with span("move", "scatter"):
-            deliveries = [Delivery(a, self.group, self.rows, self.active) for a in self.arguments]
+            deliveries = [Delivery(a, self.group, self._rows, self.active) for a in self.arguments]
         self.deliveries = deliveries
         self.args = {i: [d.trees[i] for d in deliveries] for i in self.group.places}
         self.ledger = Ledger(self.group, deliveries, self.parent)
@@ -76,7 +82,7 @@ class Call:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
             if error is None:
-                self.ledger.commit(self.rows)
+                self.ledger.commit(self.rows if self.ledger.entries else self._rows)
             elif self.ledger.entries:
                 self.ledger.roll_back()
         finally:
@@ -84,79 +90,20 @@ class Call:
             if not isinstance(error, KeyboardInterrupt):  # Then a lane may still be on its way out.
                 # A graph may keep this call alive, and should not keep its tensors.
                 del self.arguments, self.deliveries, self.args, self.ledger
-                self._argument_nodes = None
+                self._argument_nodes = self._batch = None
 
     def run(self, work: Callable[[Lane], Any]) -> dict[int, Any]:
         """`work(lane)` for each of this process's lanes, all at once."""
         shared = self._shared_versions()
-        run = functools.partial(self._run, work)
-        results = run() if len(self.group.devices) == 1 else outside_checkpoint(run)
+        run = Run(self, work)
+        results = (
+            run.all_lanes() if len(self.group.devices) == 1 else outside_checkpoint(run.all_lanes)
+        )
+        self.collectives = run.lanes[0].collectives
         for argument, tensors, before in shared:
             if (after := transforms.versions(tensors)) != before:
                 self._check_writes(argument, tensors, before, after)
         return results
-
-    def _run(self, work: Callable[[Lane], Any]) -> dict[int, Any]:
-        depth, turns = transforms.depth(), {}  # type: int, dict[int, int]
-        places = self.group.places.items()
-        lanes = [Lane(self, i, place, depth, Turn(i, turns)) for i, place in places]
-        crew = Crew(len(lanes), sum(lane.place is streams.HOST for lane in lanes))
-        context, variables = Context(), contextvars.copy_context()
-        seeds, ambient, threads = Seeds(), streams.ambient(), torch.get_num_threads()
-
-        def in_lane(i: int) -> Any:
-            lane, outer = lanes[i], here.lane
-            try:
-                here.lane = lane
-                with seeds.lane(lane.index), span("compute", self.group.caller, lane):
-                    return crew.interruptible(i, lambda: work(lane))
-            finally:
-                here.lane = outer
-
-        def on_streams(i: int) -> Any:
-            with contextlib.ExitStack() as stack:
-                for place in *ambient, lanes[i].place:
-                    stack.enter_context(streams.on(place))
-                return in_lane(i)
-
-        def job(i: int, inherited: bool) -> Any:
-            lane = lanes[i]
-            body = functools.partial(on_streams if ambient or lane.place.stream else in_lane, i)
-            try:
-                result = variables.copy().run(context.run, body, inherited=inherited)
-            except BaseException as error:
-                self._note(error, lane)
-                self.peers.leave(lane, error)
-                raise
-            finally:
-                lane.turn.end()
-                lane.anchors, lane.followed = [], {}
-            self.peers.leave(lane, None)
-            return result
-
-        try:
-            crew.run(job, abort=lambda: self.peers.leave(lanes[0], KeyboardInterrupt()))
-            errors = {lanes[i].index: error for i, error in crew.errors.items()}
-            if (error := self.peers.conclude(errors)) is not None:
-                raise error
-            self.collectives = max((lane.collectives for lane in lanes), default=0)
-            return {lane.index: crew.results[i] for i, lane in enumerate(lanes)}
-        except KeyboardInterrupt:
-            seeds.recover()
-            raise
-        finally:
-            # An exception's traceback reaches these frames, so they must not hold on to it.
-            error = errors = None  # type: ignore[assignment]
-            crew.errors.clear()
-            crew.results.clear()
-            if crew.threads_changed:
-                torch.set_num_threads(threads)
-
-    def _note(self, error: BaseException, lane: Lane) -> None:
-        index = self.active[lane.index] if self.active else lane.index
-        note = f"{self.group.caller}: raised in lane {index}, on {lane.device}."
-        with contextlib.suppress(AttributeError):  # `add_note` needs Python 3.11.
-            error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
 
     def _shared_versions(self) -> list[tuple[Argument, list[Tensor], list[int]]]:
         found = []
@@ -181,13 +128,13 @@ class Call:
                 )
 
     def known_rows(self, purpose: str) -> list[int]:
-        if self.rows is None:
+        if (rows := self.rows) is None:
             raise ValueError(
                 f"{self.group.caller}: {purpose} needs each lane's number of rows, but no argument "
                 "is split, and there are no Shards that agree on it. Pass None in in_dims for "
                 "those that are not batch data."
             )
-        return self.rows
+        return rows
 
     def own_graph(self, tensors: Iterable[Tensor]) -> set[Any] | None:
         """The autograd nodes behind a lane's tensors, or None if they include an argument's."""

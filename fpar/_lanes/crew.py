@@ -78,13 +78,13 @@ class Crew:
             elif own < threads:
                 native.set_thread_count(threads)
 
-    def interruptible(self, i: int, work: Callable[[], T]) -> T:
+    def interruptible(self, i: int, work: Callable[[Any], T], lane: Any) -> T:
         """Call `work` so that `_stop` can raise in it, and in none of the clean-up around it."""
         try:
             self._interruptible[i] = threading.get_ident()
             if self._stopped:
                 raise KeyboardInterrupt
-            return work()
+            return work(lane)
         finally:
             with self._lock:
                 self._interruptible.pop(i, None)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator
 
 _FREE, _ASKING, _HOLDING, _AWAY = range(4)
 _POLL_SECONDS = 1e-4
@@ -13,7 +11,7 @@ _POLL_SECONDS = 1e-4
 class Turn:
     """One lane's place in the queue. It polls, so that calls with no use for it pay nothing."""
 
-    __slots__ = ("_index", "_states")
+    __slots__ = ("_before", "_index", "_states")
 
     def __init__(self, index: int, states: dict[int, int]) -> None:
         self._index, self._states = index, states
@@ -46,12 +44,15 @@ class Turn:
     def end(self) -> None:
         self._states[self._index] = _AWAY
 
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        before = self._states[self._index]
-        self.end()
-        yield
-        if before == _HOLDING:
+    def waiting(self) -> Turn:
+        """A context in which other lanes may take their turns."""
+        return self
+
+    def __enter__(self) -> None:
+        self._before, self._states[self._index] = self._states[self._index], _AWAY
+
+    def __exit__(self, *_: object) -> None:
+        if self._before == _HOLDING:
             self.take()
         else:
-            self._states[self._index] = before
+            self._states[self._index] = self._before

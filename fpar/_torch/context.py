@@ -61,23 +61,20 @@ class Context:
             modes.append(SharedProfiler().joined)
         self._modes = modes
 
-    def run(self, fn: Callable[[], T], *, inherited: bool) -> T:
+    def run(self, inherited: bool, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn` in this context. The thread that took the snapshot has `inherited` it."""
-        if inherited or not self._modes:
-            return self._run(fn)
-        with ExitStack() as stack:
-            for mode in self._modes:
-                stack.enter_context(mode())
-            return self._run(fn)
-
-    def _run(self, fn: Callable[[], T]) -> T:
+        if self._modes and not inherited:
+            with ExitStack() as stack:
+                for mode in self._modes:
+                    stack.enter_context(mode())
+                return self.run(True, fn, *args)
         # With a backward thread for each device, lanes on one card would deadlock in a collective.
         threaded = C._is_multithreading_enabled()
         try:
             C._set_multithreading_enabled(False)
             C._set_grad_enabled(self._grad)
             C._set_fwd_grad_enabled(self._forward_grad)
-            return fn()
+            return fn(*args)
         finally:
             C._set_multithreading_enabled(threaded)
             C._set_grad_enabled(self._grad)
