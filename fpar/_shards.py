@@ -46,20 +46,14 @@ class Shards(Sequence[T]):
             raise TypeError(f"Shards: values must be a list, not a {type(values).__name__}.")
         if isinstance(devices, str) or not isinstance(devices, Iterable):
             raise TypeError(f"Shards: devices must be a list of devices, not {devices!r:.60}.")
-        if not isinstance(devices, JobDevices):
-            # They need not exist: a checkpoint opens on any machine.
-            named = zip(range(MAX_LANES + 1), devices)
-            devices = tuple(_indexed(parse_device(d, "Shards", f"devices[{i}]")) for i, d in named)
-        if not 1 <= len(devices) <= MAX_LANES:
-            raise ValueError(f"Shards: there must be from 1 to {MAX_LANES} devices.")
+        self._devices = devices if isinstance(devices, JobDevices) else _parsed(devices)
         values = list(values)
-        if len(values) != len(devices):
+        if len(values) != len(self._devices):
             raise ValueError(
-                f"Shards: there are {len(values)} values for {len(devices)} devices. "
+                f"Shards: there are {len(values)} values for {len(self._devices)} devices. "
                 "Pass one value for each device."
             )
-        self._devices = devices
-        self._values = {lane: values[lane] for lane in _local(devices)}
+        self._values = {lane: values[lane] for lane in _local(self._devices)}
 
     @property
     def devices(self) -> Sequence[torch.device]:
@@ -145,6 +139,15 @@ def _tensor_on(device: torch.device, tree: Any) -> torch.Tensor | None:
             if isinstance(leaf, torch.Tensor) and leaf.device == device:
                 return leaf
     return None
+
+
+def _parsed(devices: Devices) -> tuple[torch.device, ...]:
+    """They need not exist: a checkpoint opens on any machine."""
+    named = zip(range(MAX_LANES + 1), devices)
+    parsed = tuple(_indexed(parse_device(d, "Shards", f"devices[{i}]")) for i, d in named)
+    if not 1 <= len(parsed) <= MAX_LANES:
+        raise ValueError(f"Shards: there must be from 1 to {MAX_LANES} devices.")
+    return parsed
 
 
 def _indexed(device: torch.device) -> torch.device:
