@@ -1,5 +1,6 @@
 """JAX-style functional parallelism for PyTorch: the one-device answer, sooner."""
 
+from fpar import distributed
 from fpar._axis import axis_index, axis_size, row_offset
 from fpar._batch_norm import sync_batch_norm
 from fpar._collectives import (
@@ -35,6 +36,7 @@ __all__ = [
     "barrier",
     "data_parallel",
     "devices",
+    "distributed",
     "functional",
     "gather",
     "grad_and_value",
