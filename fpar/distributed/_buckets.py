@@ -1,0 +1,179 @@
+"""Add up the processes' gradients in buckets, which leave while backward is still running.
+
+All processes must send the same buckets in the same order, yet none knows beforehand which leaves
+will get a gradient, or a sparse one. So the buckets hold the leaves that had a dense gradient in
+the previous step, in the order that they got it. Whatever does not fit is summed afterwards.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fpar._group import Header
+from fpar._lanes.gradients import run_backward, take_gradients
+from fpar._lanes.lane import Lane
+from fpar._torch.graph import owns_memory
+from fpar._transfer import add
+from fpar.distributed._linear import Blank, Total
+from fpar.distributed._messages import dense_strides
+from fpar.distributed._rounds import Round
+from fpar.distributed._wire import REDUCIBLE
+
+BUCKET_BYTES = 1 << 22  # A leaf of this size goes alone, and is summed where it lies.
+_ALIGNMENT = 64
+_PLANS = 16
+_START = Header("the sum of the gradients")
+
+
+class BucketSum:
+    """See `GradientSum`."""
+
+    def __init__(self, total: Total) -> None:
+        self._total, self._wire, self._link = total, total.wire, total.wire.link
+        self._early: dict[int, Tensor] = {}  # Gradients that wait for the rest of their bucket.
+        self._arrivals: list[int] = []
+        self._waiting: list[list[int]] = []
+        self._sent: list[tuple[list[int], list[Tensor], Any]] = []
+        self._used: list[int] = []
+        self._round: Round | None = None
+
+    def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
+        self._leaves, channel = leaves, self._wire.channel
+        self._strides = [_strides(leaf) for leaf in leaves]
+        facts = repr([(leaf.dtype, *leaf.shape) for leaf in leaves]).encode()
+        self._key = hashlib.blake2b(facts, digest_size=8).hexdigest()
+        self._plan = self._link.gradient_orders.get(self._key, [])
+        # A collective's backward would have to wait for the buckets, and they for it.
+        self._waiting = [] if lane.collectives else list(self._buckets())
+        planned = {i for bucket in self._waiting for i in bucket}
+        hooks = [
+            leaf.register_post_accumulate_grad_hook(
+                functools.partial(self._arrive, i, i in planned)
+            )
+            for i, leaf in enumerate(leaves)
+        ]
+        try:
+            if self._waiting:
+                self._round = channel.post(_START, [self._key, hash(tuple(self._strides))])
+                channel.before_round = self._flush
+            run_backward(loss, leaves)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self._late = take_gradients(leaves)
+        self._flush()
+
+    def result(self) -> list[Tensor | None]:
+        late, link = self._late, self._link
+        for i, grad in self._early.items():
+            late[i] = grad if late[i] is None else add(late[i], grad)
+        ours = [self._used, any(grad is not None for grad in late)]
+        used, more = zip(*self._wire.share(_START, ours))
+        sums: list[Any] = [None] * len(late)
+        anywhere = set().union(*used)
+        with link.committed():
+            for bucket, grads, work in self._sent:
+                link.finish(work, self._wire.channel.caller)
+                for i, grad in zip(bucket, grads):
+                    sums[i] = grad if i in anywhere else None
+        if any(more):
+            (rest,) = self._total.of_gradients([late], [list(map(Blank.of, self._leaves))], 1)
+            sums = [b if a is None else a if b is None else add(a, b) for a, b in zip(sums, rest)]
+        self._replan(sums)
+        return sums
+
+    def _buckets(self) -> Iterator[list[int]]:
+        filling: dict[torch.dtype, tuple[list[int], int]] = {}
+        for i in self._plan:
+            leaf = self._leaves[i]
+            if leaf.nbytes >= BUCKET_BYTES:
+                yield [i]
+                continue
+            bucket, size = filling.pop(leaf.dtype, ([], 0))
+            bucket.append(i)
+            if size + leaf.nbytes >= BUCKET_BYTES:
+                yield bucket
+            else:
+                filling[leaf.dtype] = bucket, size + leaf.nbytes
+        yield from (bucket for bucket, _ in filling.values())
+
+    def _arrive(self, i: int, planned: bool, leaf: Tensor) -> None:
+        if leaf.grad is None:
+            return
+        self._arrivals.append(i)
+        if planned and self._waiting and i not in self._early and not leaf.grad.is_sparse:
+            self._early[i], leaf.grad = leaf.grad, None
+            if self._round is None or self._round.done():
+                self._agree()
+                while self._waiting and all(j in self._early for j in self._waiting[0]):
+                    self._send(self._waiting.pop(0))
+
+    def _agree(self) -> None:
+        """Nothing may be sent until every process is known to have reached backward."""
+        started, self._round = self._round, None
+        if started is not None:
+            waiting, self._waiting = self._waiting, []
+            layouts = started.result()
+            self._waiting = waiting if layouts.count(layouts[0]) == len(layouts) else []
+
+    def _flush(self) -> None:
+        """Send the remaining buckets as they are, with zeros for what has not come."""
+        self._wire.channel.before_round = None
+        self._agree()
+        while self._waiting:
+            self._send(self._waiting.pop(0))
+
+    def _send(self, bucket: list[int]) -> None:
+        link = self._link
+        with link.committed():
+            flat, grads = self._pack(bucket)
+            if self._wire.shadow:
+                flat.zero_()
+            self._sent.append((bucket, grads, link.start(dist.all_reduce, flat, group=link.data)))
+
+    def _pack(self, bucket: list[int]) -> tuple[Tensor, list[Tensor]]:
+        """A flat tensor of the bucket's gradients, and each as a tensor on its memory."""
+        grads: list[Any] = [self._early.pop(i, None) for i in bucket]
+        self._used += [i for i, grad in zip(bucket, grads) if grad is not None]
+        only, leaves = grads[0], [self._leaves[i] for i in bucket]
+        alone = len(bucket) == 1 and only is not None and only.device == self._link.device
+        if alone and only.stride() == self._strides[bucket[0]] and owns_memory(only):
+            return only.as_strided([only.numel()], [1]), [only]
+        step = _ALIGNMENT // leaves[0].itemsize
+        *offsets, size = accumulate((-(-leaf.numel() // step) * step for leaf in leaves), initial=0)
+        flat = torch.empty(size, dtype=leaves[0].dtype, device=self._link.device)
+        storage, places = flat.untyped_storage(), []
+        for i, leaf, grad, offset in zip(bucket, leaves, grads, offsets):
+            # Not a view, so that it counts its own versions.
+            place = flat.new_empty(0).set_(storage, offset, leaf.shape, self._strides[i])
+            places.append(place.zero_() if grad is None else place.copy_(grad))
+        return flat, places
+
+    def _replan(self, sums: list[Any]) -> None:
+        dense = [i for i, grad in enumerate(sums) if _fits_a_bucket(grad)]
+        if dense != sorted(self._plan):
+            order = self._wire.share(_START, self._arrivals)[0]
+            plans, wanted = self._link.gradient_orders, set(dense)
+            plans[self._key] = [i for i in dict.fromkeys(order + dense) if i in wanted]
+            if len(plans) > _PLANS:
+                del plans[next(iter(plans))]
+
+
+def _strides(leaf: Tensor) -> tuple[int, ...]:
+    if leaf.layout != torch.strided:
+        return ()
+    return leaf.stride() if leaf.is_contiguous() else tuple(dense_strides(leaf))
+
+
+def _fits_a_bucket(grad: Tensor | None) -> bool:
+    if grad is None or grad.layout != torch.strided:
+        return False
+    return grad.dtype in REDUCIBLE and grad.numel() > 0

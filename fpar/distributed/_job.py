@@ -1,0 +1,183 @@
+"""Join a job and leave it."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import math
+import numbers
+import os
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fpar._devices import CPU, JobDevices, accelerators, devices
+from fpar._group import Header
+from fpar._lanes.threads import open_group
+from fpar._shards import Shards, make_shards
+from fpar._torch.compiling import eager
+from fpar._trees.split import Argument, Delivery, check_dims, plan_sizes
+from fpar.distributed import _rendezvous as rendezvous
+from fpar.distributed._link import Link
+from fpar.distributed._processes import ProcessDevices
+from fpar.distributed._rounds import Channel
+
+_JOIN_SECONDS = 60.0  # Processes start at different times, however short the timeout for a step.
+_owns_default_group = False
+_inherited: list[Link | None] = []
+
+
+def init(
+    *, backend: str | None = None, timeout: float | timedelta = 600.0
+) -> Sequence[torch.device]:
+    """Join the job that started this process, and return its devices: one for each process.
+
+    >>> fpar.distributed.init() == fpar.devices()
+    True
+
+    The job is the one that `torchrun` or `launch` started, or an existing default process group.
+    With none, these are this machine's devices, so one script runs either way. After a job has
+    lost a process or timed out, calling this in every process starts it again.
+
+    Args:
+        backend: By default the accelerator's own, such as `"nccl"`, or else `"gloo"`. With
+            `"gloo"` the lanes are on the CPU.
+        timeout: How long to wait for another process, in seconds.
+    """
+    seconds = _check_timeout(timeout)
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f'init: backend must be a name such as "gloo", not {backend!r:.60}.')
+    if not rendezvous.in_job():
+        return devices()
+    link = ProcessDevices.link
+    backend = backend or (link.backend if link else _default_backend())
+    if not dist.is_backend_available(backend):
+        raise ValueError(f'init: backend is {backend!r:.60}, which this torch lacks. Try "gloo".')
+    healthy = link is not None and link.broken is None and link.departure() is None
+    if link is None or not healthy or (link.backend, link.timeout) != (backend, seconds):
+        shutdown()
+        _join(backend, seconds)
+    return devices()
+
+
+def shutdown() -> None:
+    """Leave the job, if there is one. This also happens when the process exits."""
+    leave(None)
+
+
+def process_index() -> int:
+    """This process's number in the job, or 0 with no job.
+
+    >>> fpar.distributed.process_index()
+    0
+    """
+    return ProcessDevices.link.rank if ProcessDevices.link else 0
+
+
+def process_count() -> int:
+    """The number of processes in the job, or 1 with no job.
+
+    >>> fpar.distributed.process_count()
+    1
+    """
+    return ProcessDevices.link.size if ProcessDevices.link else 1
+
+
+@eager
+def local(tree: Any, *, dim: Any = 0) -> Shards[Any]:
+    """`Shards` of a batch of which each process has loaded only its own rows.
+
+    >>> fpar.gather(fpar.distributed.local(torch.arange(5)))
+    tensor([0, 1, 2, 3, 4])
+
+    The batch is the processes' rows in order. They may differ in number, and some may have none.
+    Nothing is sent. With no job this is `scatter`.
+
+    Args:
+        tree: This process's rows.
+        dim: As in `scatter`.
+    """
+    dims = check_dims(dim, "local", "dim", (None, "items"))
+    argument = Argument(tree, "local", "tree", dims, copy=True)
+    everyone, link = devices(), ProcessDevices.link
+    with open_group("local", [link.device] if link else everyone, None, [argument]) as group:
+        sizes = plan_sizes(argument, group, None, strict=False)
+        trees = Delivery(argument, group, sizes, guard=False).trees
+        first = process_index()
+        return make_shards({first + i: group.reclaim(i, x) for i, x in trees.items()}, everyone)
+
+
+def leave(error: BaseException | None) -> None:
+    """`shutdown`, telling the others of the `error` that is the reason."""
+    global _owns_default_group
+    link, ProcessDevices.link, JobDevices.current = ProcessDevices.link, None, None
+    if link is not None:
+        link.close(error)
+    if _owns_default_group and dist.is_initialized():
+        dist.destroy_process_group()
+    _owns_default_group = False
+
+
+def _join(backend: str, timeout: float) -> None:
+    global _owns_default_group
+    device = _own_device(backend)
+    if device is not CPU:
+        torch.accelerator.set_device_index(device)
+    if not dist.is_initialized():
+        # With Gloo beside it, so that torch.distributed.checkpoint can also use the CPU.
+        both = backend if device is CPU else f"cpu:gloo,{device.type}:{backend}"
+        rendezvous.join(both, max(timeout, _JOIN_SECONDS))
+        _owns_default_group = True
+    _watch_this_process()
+    link = ProcessDevices.link = Link(backend, device, timeout)
+    names = Channel(link, "init").tell(Header("joining"), str(device))
+    found = [CPU if name == "cpu" else torch.device(name) for name in names]
+    JobDevices.current = ProcessDevices(found, range(link.size), link.rank)
+
+
+def _default_backend() -> str:
+    cards = accelerators()
+    if not cards or (dist.is_initialized() and dist.get_backend() == "gloo"):
+        return "gloo"
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > len(cards):
+        raise ValueError(
+            f"init: this host runs {os.environ['LOCAL_WORLD_SIZE']} processes, but has "
+            f'{len(cards)} accelerators. Start one for each, or pass backend="gloo" for the CPU.'
+        )
+    return dist.Backend.default_device_backend_map.get(cards[0].type, "gloo")
+
+
+def _own_device(backend: str) -> torch.device:
+    if backend == "gloo" or not (cards := accelerators()):
+        return CPU
+    index = os.environ.get("LOCAL_RANK")
+    return cards[
+        torch.accelerator.current_device_index() if index is None else int(index) % len(cards)
+    ]
+
+
+def _check_timeout(timeout: Any) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, numbers.Real) or isinstance(seconds, bool):
+        raise TypeError(f"init: timeout must be seconds or a timedelta, not {timeout!r:.60}.")
+    if not 0 < float(seconds) < math.inf:
+        raise ValueError(f"init: timeout is {timeout!r}, but must be positive and finite.")
+    return float(seconds)
+
+
+@functools.cache
+def _watch_this_process() -> None:
+    atexit.register(lambda: leave(getattr(sys, "last_value", None)))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget_job)
+
+
+def _forget_job() -> None:
+    """A forked child is not in the job. It keeps the groups, which wait for threads when freed."""
+    global _owns_default_group
+    _inherited.append(ProcessDevices.link)
+    ProcessDevices.link, JobDevices.current, _owns_default_group = None, None, False

@@ -1,0 +1,174 @@
+"""Start a job on this machine from a running program, such as a notebook's kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple, TypeVar
+
+from fpar._devices import accelerators, devices, is_integer
+from fpar.distributed import _job as job
+from fpar.distributed import _rendezvous as rendezvous
+from fpar.distributed._link import JobError
+
+T = TypeVar("T")
+
+MAX_PROCESSES = 256
+_GRACE_SECONDS = 3.0  # For a process to exit, or to report the error that another's follows from.
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_PR_SET_PDEATHSIG = 1
+
+
+class _Outcome(NamedTuple):
+    value: bytes | None  # The pickled result or exception.
+    trace: str | None = None  # If it failed.
+    secondary: bool = False  # It failed only because another process did.
+
+
+def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
+    """The results of `fn(*args)` in each of some fresh processes, which form one job.
+
+    >>> total = lambda x: fpar.reduce(fpar.scatter(x)).item()
+    >>> fpar.distributed.launch(total, torch.tensor([1, 2]), processes=2)
+    [3, 3]
+
+    The job has been joined when `fn` starts, and listens on loopback only. If a process raises,
+    the others are stopped and its exception is raised here. None outlives this call or this
+    process. It needs the `launch` extra: `pip install "fpar[launch]"`.
+
+    Args:
+        fn: It is sent by value, so it may be a lambda or come from a notebook's cell.
+        *args: Each process gets a copy.
+        processes: How many. Each takes an accelerator if there are enough, or else some cores.
+    """
+    if not callable(fn):
+        raise TypeError(f"launch: fn must be callable, not a {type(fn).__name__}.")
+    if not is_integer(processes) or not 1 <= processes <= MAX_PROCESSES:
+        error = ValueError if is_integer(processes) else TypeError
+        raise error(f"launch: processes is {processes!r:.60}. Use 1 to {MAX_PROCESSES}.")
+    try:
+        import cloudpickle
+        from loky.backend import get_context
+    except ImportError as missing:
+        raise ImportError(f'launch: {missing}. Run pip install "fpar[launch]".') from missing
+    task = cloudpickle.dumps((fn, args))
+    # Unlike multiprocessing's, these are neither forked nor made to run the main script again.
+    context, workers = get_context("loky"), {}
+    with tempfile.TemporaryDirectory(prefix="fpar-", ignore_cleanup_errors=True) as folder:
+        with open(os.path.join(folder, "task"), "wb") as file:
+            file.write(task)
+        try:
+            for rank in range(processes):
+                ours, theirs = context.Pipe()
+                env = _environment(rank, processes)
+                workers[ours] = context.Process(target=_serve, args=(theirs, folder), env=env)
+                workers[ours].start()
+                theirs.close()
+            results = _results(workers)
+            for worker in workers.values():
+                worker.join(_GRACE_SECONDS)
+            return results
+        finally:
+            _stop(workers)
+
+
+def _environment(rank: int, size: int) -> dict[str, str]:
+    threads = max(1, len(devices("cpu")) // size)
+    return {
+        **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
+        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _LOOPBACK),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
+    }
+
+
+def _results(workers: dict[Any, Any]) -> list[Any]:
+    outcomes: dict[int, _Outcome] = {}
+    pending, deadline = {pipe: rank for rank, pipe in enumerate(workers)}, float("inf")
+    while pending and time.monotonic() < deadline:
+        for pipe in wait(list(pending), 0.1):
+            rank = pending.pop(pipe)
+            outcome = outcomes[rank] = _receive(pipe, workers[pipe], rank)
+            if outcome.trace is not None:
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS * outcome.secondary)
+    if failed := [rank for rank, outcome in outcomes.items() if outcome.trace is not None]:
+        rank = min(failed, key=lambda rank: (outcomes[rank].secondary, rank))
+        raise _exception(outcomes[rank], rank)
+    return [pickle.loads(outcomes[rank].value or b"") for rank in range(len(workers))]
+
+
+def _receive(pipe: Any, worker: Any, rank: int) -> _Outcome:
+    try:
+        return pipe.recv()
+    except (EOFError, OSError):
+        worker.join(_GRACE_SECONDS)
+        raise RuntimeError(
+            f"launch: process {rank} died, with exit code {worker.exitcode}."
+        ) from None
+
+
+def _exception(outcome: _Outcome, rank: int) -> BaseException:
+    note = f"launch: raised in process {rank}:\n{outcome.trace}"
+    try:
+        error = pickle.loads(outcome.value or b"")
+    except Exception:
+        return RuntimeError(note)
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]
+    return error
+
+
+def _stop(workers: dict[Any, Any]) -> None:
+    started = [worker for worker in workers.values() if worker.pid is not None]
+    for worker in started:
+        if worker.exitcode is None:
+            with suppress(ProcessLookupError):
+                os.kill(worker.pid, signal.SIGKILL)
+    for worker in started:
+        worker.join()
+    for pipe in workers:
+        pipe.close()
+
+
+def _serve(pipe: Any, folder: str) -> None:
+    import cloudpickle
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and stops everyone.
+    _die_with_parent(pipe, folder)
+    size, failure = int(os.environ["WORLD_SIZE"]), None
+    try:
+        rendezvous.use_file(os.path.join(folder, "store"), size)
+        job.init(backend=None if size <= len(accelerators()) else "gloo")
+        with open(os.path.join(folder, "task"), "rb") as file:
+            fn, args = pickle.load(file)
+        outcome = _Outcome(cloudpickle.dumps(fn(*args)))
+    except BaseException as error:
+        failure, value = error, None
+        with suppress(Exception):
+            value = cloudpickle.dumps(error) if isinstance(error, Exception) else None
+        secondary = isinstance(error, JobError) or hasattr(error, "raised_in_process")
+        outcome = _Outcome(value, traceback.format_exc(), secondary)
+    sys.stdout.flush()
+    pipe.send(outcome)
+    job.leave(failure)
+
+
+def _die_with_parent(pipe: Any, folder: str) -> None:
+    def watch() -> None:
+        wait([pipe])  # The parent never writes, so this returns only when its end has closed.
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="fpar-parent", daemon=True).start()
+    if sys.platform == "linux":  # This works even while a call into C holds the interpreter.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,274 @@
+"""The group whose lanes are the processes of a job, one each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from fpar import _streams as streams
+from fpar._devices import JobDevices, Streams
+from fpar._group import GradientSum, Group, Header, Parts, Peers
+from fpar._shards import entries, make_shards
+from fpar._torch.linear import Columns, apply
+from fpar._transfer import move
+from fpar._trees.mapping import Tensors, tree_leaves
+from fpar._trees.split import Argument
+from fpar._trees.structure import Prefix, flatten
+from fpar.distributed import _fingerprint as fingerprint
+from fpar.distributed._buckets import BucketSum
+from fpar.distributed._closures import Boundary
+from fpar.distributed._codec import OWN, Decoder, Encoder
+from fpar.distributed._linear import Broadcast, Collect, Spread, Take, Ties, Total
+from fpar.distributed._link import Link
+from fpar.distributed._peers import ProcessPeers, share_tree
+from fpar.distributed._rounds import RETURN, Channel
+from fpar.distributed._wire import Wire
+
+
+class ProcessDevices(JobDevices):
+    """One device for each of some processes. They stay valid when the job is joined again."""
+
+    link: Link | None = None  # That of the job which this process has joined.
+
+    def __init__(self, devices: Sequence[torch.device], ranks: Sequence[int], rank: int) -> None:
+        self._devices, self.ranks, self.rank = tuple(devices), tuple(ranks), rank
+        self.local = (self.ranks.index(rank) if rank in self.ranks else 0,)
+
+    def __len__(self) -> int:
+        return len(self._devices)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):  # As a tuple they would mean lanes in this process.
+            return self.subset(range(len(self))[index])
+        return self._devices[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ProcessDevices) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self._devices, self.ranks))
+
+    def __repr__(self) -> str:
+        named = (f"{device} in process {rank}" for device, rank in zip(self, self.ranks))
+        return f"({', '.join(named)})"
+
+    def subset(self, lanes: Sequence[int]) -> ProcessDevices:
+        if not lanes:
+            raise ValueError("fpar.distributed: that slice of the job's devices is empty.")
+        return ProcessDevices([self[i] for i in lanes], [self.ranks[i] for i in lanes], self.rank)
+
+    def group(self, caller: str, streams: Streams | None, arguments: Iterable[Any] = ()) -> Group:
+        link = ProcessDevices.link
+        if link is None or link.rank != self.rank or link.size <= max(self.ranks):
+            raise RuntimeError(
+                f"{caller}: the devices are those of a job that this process is not in. Call "
+                "fpar.distributed.init() and use the devices that it returns."
+            )
+        return Processes(_Call(link, caller, list(arguments)), self, streams)
+
+
+class _Call:
+    """What the groups of one call share."""
+
+    def __init__(self, link: Link, caller: str, arguments: list[Argument]) -> None:
+        self.channel, self.arguments = Channel(link, caller), arguments
+        self.channel.claims += fingerprint.claims(arguments, values=caller != "replicate")
+        self.ties, self.boundary = Ties(), Boundary(caller)
+        self.peers: ProcessPeers | None = None  # Those of a map.
+        self.entered = 0
+
+
+class Processes(Group):
+    """See `Group`."""
+
+    devices: ProcessDevices
+
+    def __init__(self, call: _Call, devices: ProcessDevices, chosen: Streams | None) -> None:
+        self._call, self._chosen, self.devices = call, chosen, devices
+        self._wire = wire = Wire(call.channel, devices.ranks)
+        self.caller, self.home, self._lane = call.channel.caller, wire.link.device, wire.lane
+        if chosen is not None and (not isinstance(chosen, Sequence) or len(chosen) != len(devices)):
+            raise ValueError(
+                f"{self.caller}: streams must be a list with an entry for each of the job's "
+                f"{len(devices)} devices. Each process uses its own; the others may be None."
+            )
+        own = None if chosen is None or wire.shadow else [chosen[wire.lane]]
+        (self._place,) = streams.lane_places([self.home], own, self.caller)
+        self.places = {wire.lane: self._place}
+        self.expect("the list of processes that have rows", devices.ranks)
+
+    def __enter__(self) -> Self:
+        self._call.entered += 1
+        return super().__enter__()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        call = self._call
+        call.entered -= 1
+        super().__exit__(kind, error, traceback)
+        if call.entered:
+            return
+        call.arguments, call.boundary.given, call.ties.tokens, call.peers = [], [], None, None
+        if error is not None:
+            call.channel.announce(error)
+        elif call.channel.claims:
+            call.channel.tell(RETURN)
+
+    def expect(self, what: str, value: object) -> None:
+        self._call.channel.claims.append((what, repr(value)))
+
+    def subset(self, lanes: Sequence[int]) -> Group:
+        devices = self.devices.subset(lanes)
+        for argument in self._call.arguments:
+            if argument.resident:
+                self._lend_to_shadows(argument, lanes[0], devices.rank not in devices.ranks)
+        return Processes(self._call, devices, self._chosen and [self._chosen[i] for i in lanes])
+
+    def _lend_to_shadows(self, argument: Argument, first: int, shadow: bool) -> None:
+        """Give the processes with no rows the resident entries of the lane that they repeat."""
+        own = [shards[self._lane] for _, shards in argument.shards()]
+        data = self._wire.share(Header("lending rows"), self._lane == first and Encoder()(own))
+        where = f"{self.caller}: {argument.structure.name}"
+        found = Tensors(own, self.caller)
+        tensors = self._collect(self.lend(self._lane, found.tensors), self.home, first)[first]
+        if shadow:
+            trees = Tensors(Decoder(where)(data[first], own), self.caller).replace(tensors)
+            for (position, shards), tree in zip(list(argument.shards()), trees):
+                argument.leaves[position] = make_shards(
+                    {**entries(shards), first: tree}, self.devices
+                )
+
+    def lend(self, lane: int, tree: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._call.boundary.given += tree_leaves(tree)
+        return super().lend(lane, tree)
+
+    def reclaim(self, lane: int, tree: Any) -> Any:
+        self._guard(tree)
+        return super().reclaim(lane, tree)
+
+    def spread(self, tensors: list[Tensor], *, copy: bool = False, guard: bool = False) -> Parts:
+        tensors = move(tensors, self._place, copy=copy, guard=guard)
+        kind = Broadcast if self.caller == "replicate" else Spread
+        if tensors:
+            with streams.on(self._place):
+                (tensors,) = apply(self._move(kind, "replicating"), [tensors])
+        self._call.boundary.given += tensors
+        return {self._lane: tensors}
+
+    def deal(self, pieces: Sequence[list[Tensor]]) -> Parts:
+        shapes = [tuple(piece[0].shape) for piece in pieces if piece and not piece[0].is_nested]
+        self.expect("the shapes of the shards", shapes)
+        layout = _Layout(list(map(_inexact, pieces)))
+        tensors = pieces[self._lane]
+        if layout.width:
+            (column,) = apply(self._move(Take, "scattering"), list(map(layout.pad, pieces)))
+            tensors = layout.unpad(column, self._lane)
+        tensors = move(tensors, self._place, copy=True)
+        self._call.boundary.given += tensors
+        return {self._lane: tensors}
+
+    def collect(self, parts: Parts, device: torch.device) -> list[list[Tensor]]:
+        self._guard(parts[self._lane])
+        return self._collect(parts[self._lane], device)
+
+    def _collect(self, own: list[Tensor], device: torch.device, only: int | None = None) -> Columns:
+        op = self._move(Collect, "gathering")
+        layout = _Layout(self._wire.share(op.header, _inexact(own)))
+        if not layout.width:
+            return [[] for _ in self.devices]
+        column = layout.pad(self._at_home(own))
+        if only not in (None, self._lane):  # Empty, but still followed by every transform.
+            column = [t.flatten()[:0] if t.layout == torch.strided else t for t in column]
+        target = streams.current(device)
+        return [move(layout.unpad(c, i), target) for i, c in enumerate(apply(op, [column]))]
+
+    def total(self, parts: Parts, device: torch.device) -> list[Tensor]:
+        if not (own := parts[self._lane]):
+            return []
+        self._guard(own)
+        (sums,) = apply(self._move(Total, "summing"), [self._at_home(own)])
+        return move(sums, streams.current(device))
+
+    def share(self, values: dict[int, Any]) -> list[Any]:
+        return share_tree(self._wire, Header("sharing sizes"), values[self._lane], "a lane")
+
+    def outline(self, trees: dict[int, Any], name: str, dims: Prefix) -> list[Any]:
+        self.expect(dims.option, dims.value)
+        sent = own = trees[self._lane]
+        if "keep" in flatten(dims.value, self.caller, dims.option)[0]:
+            is_leaf = lambda _, rule: rule in ("keep", "items")
+            leaves, rules, structure = flatten(own, self.caller, name, dims, is_leaf)
+            sent = structure.build([OWN if r == "keep" else x for x, r in zip(leaves, rules)])
+        return share_tree(self._wire, Header("joining"), own, name, sent)
+
+    def writers(self, buffers: list[Tensor], lanes: list[list[int]]) -> list[list[int]]:
+        if self._call.peers is None or not self._call.peers.used_buffers:
+            return lanes
+        ours = [list(map(fingerprint.describe, buffers)), [i for i, own in enumerate(lanes) if own]]
+        kinds, changed = zip(*self._wire.share(Header("merging buffers"), ours))
+        odd = next((lane for lane, theirs in enumerate(kinds) if theirs != kinds[0]), None)
+        if odd is not None and any(changed):
+            raise RuntimeError(
+                f"{self.caller}: lane 0 used the buffers {kinds[0]!s:.200}, but lane {odd} used "
+                f"{kinds[odd]!s:.200}. Across processes, lanes that update buffers must all run "
+                "the same Modules in the same order."
+            )
+        anywhere = set().union(*changed)
+        return [list(range(len(kinds))) if i in anywhere else [] for i in range(len(buffers))]
+
+    def peers(self) -> Peers:
+        self._call.peers = ProcessPeers(self._wire, self._call.ties)
+        return self._call.peers
+
+    def gradient_sum(self) -> GradientSum:
+        return BucketSum(self._move(Total, "summing the gradients"))
+
+    def _move(self, kind: Any, action: str) -> Any:
+        return kind(self._wire, self._call.ties, Header(action))
+
+    def _at_home(self, tensors: list[Tensor]) -> list[Tensor]:
+        return move(tensors, streams.current(self.home), self._place)
+
+    def _guard(self, results: Any) -> None:
+        if self._call.peers is not None and self._wire.link.size > 1 and torch.is_grad_enabled():
+            self._call.boundary.guard(tree_leaves(results))
+
+
+class _Layout:
+    """Lanes may have unlike lists of tensors, yet columns must be of one length.
+
+    So each is padded with empty tensors, and those that can have a gradient are put first, where
+    they share no position with another lane's integers.
+    """
+
+    def __init__(self, kinds: list[str]) -> None:
+        self._kinds = kinds
+        self._inexact = max(own.count("f") for own in kinds)
+        self.width = self._inexact + max(own.count("i") for own in kinds)
+
+    def pad(self, tensors: list[Tensor]) -> list[Tensor]:
+        found = dict(zip(self._positions(_inexact(tensors)), tensors))
+        nothing = functools.partial(torch.empty, 0, device="cpu")
+        return [found[i] if i in found else nothing() for i in range(self.width)]
+
+    def unpad(self, column: list[Tensor], lane: int) -> list[Tensor]:
+        return [column[i] for i in self._positions(self._kinds[lane])]
+
+    def _positions(self, kinds: str) -> list[int]:
+        free = {"f": iter(range(self._inexact)), "i": iter(range(self._inexact, self.width))}
+        return [next(free[kind]) for kind in kinds]
+
+
+def _inexact(tensors: list[Tensor]) -> str:
+    return "".join(["f" if t.is_floating_point() or t.is_complex() else "i" for t in tensors])

@@ -1,0 +1,226 @@
+"""Before anything moves, every process tells every other what it is about to do.
+
+That is one round: an all-to-all of short rows. Each has a digest of the action, and a little JSON.
+A process that has raised sends that instead, so all stay in step and the job goes on.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise, zip_longest
+from typing import Any
+
+import torch.distributed as dist
+
+from fpar._group import Header
+from fpar._lanes.meeting import absence, disagreement
+from fpar.distributed._codec import loaded_class, qualified_name
+from fpar.distributed._link import Link, as_tensor
+
+ROW_BYTES = 1024
+RETURN = Header("return")  # The lane's function has ended.
+_PREFIX = struct.Struct("<B?8sQ")  # Kind, whether more follows, digest, length.
+_ROOM = ROW_BYTES - _PREFIX.size - 1  # The last byte marks a row that has arrived.
+_READY, _RAISED = 1, 2
+_SAME_CALLS = "Every process must make the same calls in the same order, in backward too."
+
+Claim = tuple[str, str]  # Something that must be alike in all processes, and how it is here.
+
+
+class Channel:
+    """The rounds of one call and its backward.
+
+    Attributes:
+        claims: They are checked with the next round, so they cost none of their own.
+        failure: Set once the processes have been told that the call failed.
+        before_round: Finishes a transfer that the others expect first.
+    """
+
+    def __init__(self, link: Link, caller: str) -> None:
+        self.link, self.caller = link, caller
+        self.claims: list[Claim] = [("the call", caller)]
+        self.failure: Callable[[], BaseException] | None = None
+        self.before_round: Callable[[], None] | None = None
+
+    def tell(self, header: Header, value: Any = None) -> list[Any]:
+        """Every process's JSON value."""
+        return self.post(header, value).result()
+
+    def tell_each(self, header: Header, values: Sequence[Any]) -> list[Any]:
+        """Give `values[i]` to process i, and return what each gave to this one."""
+        return self._post(header, list(map(_dumps, values))).result()
+
+    def post(self, header: Header, value: Any = None) -> Round:
+        """`tell`, without waiting."""
+        return self._post(header, [_dumps(value)] * self.link.size)
+
+    def announce(self, error: BaseException) -> None:
+        """Tell the others that this process has raised, unless they know that the call failed."""
+        try:
+            self._catch_up()
+            notes = [str(note)[:100] for note in getattr(error, "__notes__", ())[:2]]
+            kind, text = qualified_name(type(error)), str(error)[:_ROOM]
+            while len(report := _dumps([self.caller, kind, text, notes])) > _ROOM and text:
+                text = text[: len(text) * 3 // 4]
+            self.link.last_fault = f"{type(error).__name__}: {text}"
+            Round(self, RETURN, [], [report] * self.link.size, _RAISED).result()
+        except Exception:  # It is what they now know, and the caller has its own error to raise.
+            pass
+
+    def _catch_up(self) -> None:
+        if self.before_round is not None:
+            self.before_round()
+        if self.failure is not None:
+            raise self.failure()
+
+    def _post(self, header: Header, payloads: list[bytes]) -> Round:
+        self._catch_up()
+        self.link.last_fault = None
+        claims, self.claims = self.claims, []
+        return Round(self, header, claims, payloads, _READY)
+
+
+class Round:
+    """A round that has been started."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        header: Header,
+        claims: list[Claim],
+        payloads: list[bytes],
+        kind: int,
+    ) -> None:
+        self._channel, self._link, self._payloads = channel, channel.link, payloads
+        self._what = [channel.caller, header.action, list(map(_plain_leaf, header.leaves)), claims]
+        self._name = channel.caller
+        digest = hashlib.blake2b(repr(self._what).encode(), digest_size=8).digest()
+        more = any(len(payload) > _ROOM for payload in payloads)
+        rows = b"".join(
+            _PREFIX.pack(kind, more, digest, len(p)) + p[:_ROOM].ljust(_ROOM, b"\0") + b"\1"
+            for p in payloads
+        )
+        self._inbox = bytearray(len(rows))
+        buffers = as_tensor(self._inbox), as_tensor(bytearray(rows))
+        self._work = self._link.start(dist.all_to_all_single, *buffers, group=self._link.control)
+
+    def done(self) -> bool:
+        return self._work.is_completed()
+
+    def result(self) -> list[Any]:
+        """The values, if all processes agree."""
+        link = self._link
+        with link.committed():
+            link.wait(self._work, self._name, lambda: bool(self._raisers()), self._missing)
+        if raisers := self._raisers():
+            raise self._fail(_echo(raisers[0], *_loads(self._inline(raisers[0]))))
+        starts = range(0, len(self._inbox), ROW_BYTES)
+        _, more, digests, lengths = zip(*(_PREFIX.unpack_from(self._inbox, i) for i in starts))
+        if len(set(digests)) > 1:
+            other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+            details = Channel(link, "comparing").tell(RETURN, self._what)
+            raise self._fail(_mismatch(details[0], other, details[other]))
+        if any(more):
+            return list(map(_loads, self._in_full(lengths)))
+        return [_loads(self._inline(rank)) for rank in range(link.size)]
+
+    def _fail(self, failure: Callable[[], BaseException]) -> BaseException:
+        self._channel.failure = failure
+        return failure()
+
+    def _missing(self) -> list[int]:
+        return [i for i, mark in enumerate(self._inbox[ROW_BYTES - 1 :: ROW_BYTES]) if not mark]
+
+    def _raisers(self) -> list[int]:
+        rows = zip(self._inbox[ROW_BYTES - 1 :: ROW_BYTES], self._inbox[::ROW_BYTES])
+        return [rank for rank, (mark, kind) in enumerate(rows) if mark and kind == _RAISED]
+
+    def _inline(self, rank: int) -> bytearray:
+        length = _PREFIX.unpack_from(self._inbox, rank * ROW_BYTES)[-1]
+        start = rank * ROW_BYTES + _PREFIX.size
+        return self._inbox[start : start + length]
+
+    def _in_full(self, lengths: Sequence[int]) -> list[bytearray]:
+        link = self._link
+        with link.committed():
+            inbox, outbox = bytearray(sum(lengths)), bytearray().join(self._payloads)
+            sizes = list(lengths), list(map(len, self._payloads))
+            arguments = as_tensor(inbox), as_tensor(outbox), *sizes
+            link.wait(
+                link.start(dist.all_to_all_single, *arguments, group=link.control), self._name
+            )
+        return [inbox[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+
+
+def _dumps(value: Any) -> bytes:
+    text = json.dumps(value, separators=(",", ":")).encode()
+    return text if len(text) <= _ROOM else b"z" + zlib.compress(text, 1)
+
+
+def _loads(data: bytearray) -> Any:
+    return json.loads(zlib.decompress(data[1:]) if data.startswith(b"z") else data)
+
+
+def _plain_leaf(leaf: tuple[Any, ...]) -> list[Any]:
+    return [list(part) if isinstance(part, tuple) else str(part) for part in leaf]
+
+
+def _echo(
+    rank: int, caller: str, kind: str, text: str, notes: list[str]
+) -> Callable[[], BaseException]:
+    """Another process's exception, of its own type if that is loaded here and shows a message."""
+    message = f"{caller}: process {rank} raised {kind.rpartition(':')[2]}: {text}"
+
+    def build() -> BaseException:
+        error: Any = RuntimeError(message)
+        if (cls := loaded_class(kind)) is not None and issubclass(cls, Exception):
+            try:
+                twin = cls.__new__(cls)
+                twin.args = (message,)
+                error = twin if f"process {rank} raised" in str(twin) else error
+            except Exception:  # It needs what its constructor would have set.
+                pass
+        error.__notes__, error.raised_in_process = list(notes), rank
+        return error
+
+    return build
+
+
+def _mismatch(first: list[Any], rank: int, other: list[Any]) -> Callable[[], BaseException]:
+    (caller, *_, our_claims), (their_caller, *_, their_claims) = first, other
+    ours, theirs = (Header(side[1], tuple(map(tuple, side[2]))) for side in (first, other))
+    if caller == their_caller and our_claims and their_claims:
+        for a, b in zip_longest(our_claims, their_claims, fillvalue=["", ""]):
+            if a != b and (ours == theirs or a[0] == b[0]):
+                return lambda: ValueError(_unlike(caller, a, rank, b))
+    if caller != their_caller or bool(our_claims) != bool(their_claims):
+        message = (
+            f"{caller}: process 0 is in {_doing(caller, ours)}, but process {rank} is in "
+            f"{_doing(their_caller, theirs)}. {_SAME_CALLS}"
+        )
+    elif RETURN in (ours, theirs):
+        sides = (rank, theirs, 0) if ours == RETURN else (0, ours, rank)
+        message = absence(*sides, None)
+    else:
+        message = disagreement(0, ours, rank, theirs)
+    return lambda: RuntimeError(message)
+
+
+def _doing(caller: str, header: Header) -> str:
+    return caller if header == RETURN else f"{caller}, at {header.action}"
+
+
+def _unlike(caller: str, ours: list[str], rank: int, theirs: list[str]) -> str:
+    if ours[0] == theirs[0]:
+        sides = f"{ours[0]} is {ours[1]:.200} in process 0, but {theirs[1]:.200} in process {rank}"
+    else:
+        sides = f"process 0 has {ours[0] or 'no more'}, but process {rank} has "
+        sides += theirs[0] or "no more"
+    return (
+        f"{caller}: {sides}. Every process must pass the same arguments. Seed them alike, or send "
+        "process 0's with fpar.replicate; for a process's own rows, use fpar.distributed.local."
+    )
