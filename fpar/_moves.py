@@ -218,23 +218,10 @@ def _join_shards(
     non_blocking: bool,
     streams: Any,
 ) -> Any:
-    devices = shards.devices
-    away = type(devices) is tuple and streams is None and any(d is not CPU for d in devices)
-    # Shards that were loaded with `map_location` no longer are where they say.
-    if away and all(tensor.is_cpu for tensor in tree_leaves(shards)):
-        target = target or _if_present(devices[0], caller)
-        devices = (CPU,) * len(devices)
-    with open_group(caller, devices, streams) as group:
+    with open_group(caller, shards.devices, streams) as group:
         trees = {lane: group.lend(lane, tree) for lane, tree in entries(shards).items()}
         if not (non_blocking and target is CPU):
             return join(group, trees, name, rules, target or group.home)
         # The host could not join what it has not waited for.
         download = lambda tensors: move(tensors, HOST, non_blocking=True)
         return map_together(download, join(group, trees, name, rules, group.home), caller)
-
-
-def _if_present(device: torch.device, caller: str) -> torch.device:
-    try:
-        return resolve_device(device, caller, "device")
-    except ValueError:
-        return CPU

@@ -56,7 +56,8 @@ def join(group: Group, trees: dict[int, Any], name: str, rules: Rules, device: t
     if rules.dims.value == "keep":
         return make_shards({i: group.reclaim(i, tree) for i, tree in trees.items()}, group.devices)
     with autocast_off():
-        return _Join(group, group.share(trees), name, rules, device).result()
+        group.expect("pad", rules.pad)
+        return _Join(group, group.outline(trees, name, rules.dims), name, rules, device).result()
 
 
 class _Join:

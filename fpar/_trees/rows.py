@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from fpar._trees import sparse
 from fpar._trees.leaves import is_array, is_masked
 
 
@@ -33,14 +34,13 @@ def cut(leaf: Any, dim: Any, sizes: Sequence[int]) -> Sequence[Any]:
     if isinstance(leaf, Tensor):
         if len(sizes) == 1:
             return [leaf]
-        if leaf.layout == torch.strided and not leaf.is_nested:
-            return leaf.split_with_sizes(sizes, dim)
+        if not leaf.is_nested:
+            dense = leaf.layout == torch.strided
+            return leaf.split_with_sizes(sizes, dim) if dense else sparse.cut(leaf, dim, sizes)
     spans = list(pairwise(accumulate(sizes, initial=0)))
-    if isinstance(leaf, Tensor) and leaf.is_nested:
+    if isinstance(leaf, Tensor):
         each = leaf.unbind()
         return [_nest(each[start:stop], leaf) for start, stop in spans]
-    if isinstance(leaf, Tensor):
-        return [_cut_sparse(leaf, dim, start, stop) for start, stop in spans]
     if isinstance(leaf, PackedSequence):
         padded, lengths = pad_packed_sequence(leaf)
         ordered = leaf.sorted_indices is None
@@ -53,8 +53,8 @@ def cut(leaf: Any, dim: Any, sizes: Sequence[int]) -> Sequence[Any]:
 def unbind(leaf: Any, dim: Any) -> Sequence[Any]:
     """The rows, each without that dimension."""
     if isinstance(leaf, Tensor):
-        sparse = leaf.layout != torch.strided and not leaf.is_nested
-        return (leaf.to_sparse_coo() if sparse else leaf).unbind(dim)
+        plain = leaf.layout == torch.strided or leaf.is_nested
+        return (leaf if plain else leaf.to_sparse_coo()).unbind(dim)
     if isinstance(leaf, PackedSequence):
         return cut(leaf, dim, [1] * count_rows(leaf, dim))
     return list(sys.modules["numpy"].moveaxis(leaf, dim, 0).copy() if is_array(leaf) else leaf)
@@ -74,8 +74,8 @@ def concatenate(pieces: Sequence[Any], dim: int, pad: Any = None) -> Any:
     if len(pieces) == 1:
         return first
     if first.layout == torch.strided:
-        return torch.cat(list(pieces), dim)
-    return _to_layout(torch.cat([piece.to_sparse_coo() for piece in pieces], dim), first)
+        return _in_format(torch.cat(list(pieces), dim), pieces)
+    return sparse.concatenate(pieces, dim)
 
 
 def stack(pieces: Sequence[Any], dim: int, pad: Any = None) -> Any:
@@ -106,17 +106,14 @@ def _nest(rows: Sequence[Tensor], like: Tensor) -> Tensor:
     return torch.nested.as_nested_tensor(list(rows), like.dtype, like.device, like.layout)
 
 
-def _cut_sparse(leaf: Tensor, dim: int, start: int, stop: int) -> Tensor:
-    rows = torch.arange(start, stop, device=leaf.device)
-    return _to_layout(leaf.to_sparse_coo().index_select(dim, rows), leaf)
-
-
-def _to_layout(coo: Tensor, like: Tensor) -> Tensor:
-    if like.is_sparse:
-        return coo.coalesce()
-    blocked = like.layout in (torch.sparse_bsr, torch.sparse_bsc)
-    blocksize = like.values().shape[1:3] if blocked else None
-    return coo.coalesce().to_sparse(layout=like.layout, blocksize=blocksize)
+def _in_format(whole: Tensor, pieces: Sequence[Tensor]) -> Tensor:
+    """An empty piece has no memory format, and makes `cat` forget that of the others."""
+    if whole.ndim not in (4, 5) or all(piece.numel() for piece in pieces):
+        return whole
+    # vmap refuses `memory_format` arguments.
+    strides = [piece.stride() for piece in pieces if piece.numel()]
+    channels_last = strides and all(s[1] == 1 and s[-1] > 1 for s in strides)
+    return whole.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else whole
 
 
 def _pack(padded: Tensor, lengths: Tensor, ordered: bool) -> PackedSequence:

@@ -1,0 +1,139 @@
+"""Check that a function is safe to split, and that the devices copy data faithfully."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from fpar._devices import Devices
+from fpar._lanes.threads import open_group
+from fpar._links import check_links
+from fpar._maps import IN_WORDS, OUT_WORDS, check_function, data_parallel
+from fpar._moves import gather
+from fpar._testing.causes import likely_cause
+from fpar._testing.compare import first_difference
+from fpar._testing.trial import CALLER, Result, Trial
+from fpar._trees.leaves import is_number
+from fpar._trees.mapping import tree_leaves
+from fpar._trees.rows import balanced
+from fpar._trees.split import Argument, check_dims, plan_sizes
+from fpar._weights import check_weight
+
+__all__ = ["assert_matches_one_device", "check_links"]
+
+
+def assert_matches_one_device(
+    fn: Callable[[Any, Any], Any],
+    params: Any,
+    inputs: Any,
+    devices: Devices | None = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **options: Any,
+) -> None:
+    """Raise unless `fn(params, inputs)` has the same outputs and gradients on uneven shards.
+
+    >>> w, x = torch.ones(2), torch.arange(12.0).view(6, 2)
+    >>> fpar.testing.assert_matches_one_device(lambda w, x: x @ w, w, x)
+    >>> fpar.testing.assert_matches_one_device(lambda w, x: (x - x.mean(0)) @ w, w, x)
+    Traceback (most recent call last):
+    AssertionError: ... output is ..., not -10, at index (0,); ...
+    Likely cause: one row's result depends on other rows. ...
+
+    Gradients are compared for the tensors that require them; if none in `params` does, for all its
+    floating ones, provided that `fn` allows it. Outputs under `"stack"` and `"keep"` have no
+    one-device answer, and are left out. The arguments, their `.grad`, the buffers of Modules that
+    `fn` runs by `functional_call` or `functional`, and the random generators stay as they were.
+
+    Args:
+        fn: As in `data_parallel`. It is called several times.
+        params: As in `data_parallel`.
+        inputs: A batch of two rows or more. Seven or more make a better test.
+        devices: `fpar.devices()` by default, repeated to make three lanes. One device is always
+            repeated.
+        rtol: The relative tolerance. By default 1e-8 for float64, 1e-4 for float32, 1e-2 for
+            float16 and 5e-2 for bfloat16.
+        atol: The absolute tolerance. By default `rtol` times the leaf's largest magnitude.
+        **options: Those of `data_parallel`, such as `out_dims` and `weight`.
+
+    Raises:
+        AssertionError: Names the first leaf that differs, and the likely cause.
+    """
+    _check_options(fn, rtol, atol, options)
+    trial, whole = _unsplit(_plan(fn, params, inputs, devices, options))
+    if not whole.outputs():
+        raise ValueError(f'{CALLER}: there is no output to compare outside "stack" and "keep".')
+    start = f"{CALLER}: with the rows split as {trial.options['sizes']},"
+    try:
+        split = trial.split(whole)
+    except Exception as error:
+        raise AssertionError(
+            f"{start} the call raises {type(error).__name__}: {error}\n"
+            f"Likely cause: {likely_cause(trial, whole, None)}"
+        ) from error
+    if difference := first_difference(split, whole, rtol, atol):
+        raise AssertionError(
+            f"{start} {difference.path} {difference.how}.\n"
+            f"Likely cause: {likely_cause(trial, whole, difference)}"
+        )
+
+
+def _check_options(fn: Any, rtol: Any, atol: Any, options: dict[str, Any]) -> None:
+    check_function(fn, CALLER)
+    known = list(inspect.signature(data_parallel).parameters)[4:]
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"{CALLER}: there is no option {unknown[0]!r}. Use {', '.join(known)}.")
+    check_weight(options.get("weight"), CALLER)
+    check_dims(options.get("out_dims", 0), CALLER, "out_dims", OUT_WORDS)
+    for name, value in ("rtol", rtol), ("atol", atol):
+        if value is not None and not (is_number(value) and value >= 0):
+            error = ValueError if is_number(value) else TypeError
+            raise error(f"{CALLER}: {name} is {value!r:.60}. Use a number from 0 up, or None.")
+
+
+def _plan(fn: Any, params: Any, inputs: Any, devices: Any, options: dict[str, Any]) -> Trial:
+    dims = check_dims(options.get("in_dims", 0), CALLER, "in_dims", IN_WORDS)
+    shared, batch = Argument(params, CALLER, "params"), Argument(inputs, CALLER, "inputs", dims)
+    group = open_group(CALLER, devices, None, [shared, batch])
+    if shared.resident:
+        params = gather(params, dim=None)
+    if batch.resident:
+        inputs = gather(inputs, dim=dims.value)
+        batch = Argument(inputs, CALLER, "inputs", dims)
+    lanes, sizes = group.devices, options.get("sizes")
+    free = type(lanes) is tuple and sizes is None and options.get("streams") is None
+    if free and len(lanes) < (3 if devices is None else 2):
+        lanes = (tuple(lanes) * 3)[:3]
+    if sizes is None:
+        sizes = _uneven(batch.rows or 0, len(lanes))
+    else:
+        sizes = plan_sizes(batch, group, sizes, strict=True) or []
+    if sum(map(bool, sizes)) < 2:
+        raise ValueError(
+            f"{CALLER}: the rows of inputs are split as {sizes}, which would prove nothing. Pass "
+            "rows for at least two lanes."
+        )
+    return Trial(fn, params, inputs, lanes, group.home, {**options, "sizes": sizes})
+
+
+def _uneven(rows: int, lanes: int) -> list[int]:
+    """Equal shards would hide a mean that is weighted wrongly."""
+    sizes = balanced(rows, lanes)
+    if sizes[0] == sizes[-1] and rows > 2:
+        sizes[0] += 1
+        sizes[-1] -= 1
+    return sizes
+
+
+def _unsplit(trial: Trial) -> tuple[Trial, Result]:
+    """The trial that differentiates the most, and its one-device result."""
+    if not any(tensor.requires_grad for tensor in tree_leaves(trial.params)):
+        thorough = dataclasses.replace(trial, all_params=True)
+        try:
+            return thorough, thorough.whole()
+        except RuntimeError:
+            pass  # Some leaves, such as running statistics, cannot be differentiated.
+    return trial, trial.whole()
