@@ -1,6 +1,6 @@
 """JAX-style functional parallelism for PyTorch: the one-device answer, sooner."""
 
-from fpar import distributed
+from fpar import distributed, testing
 from fpar._axis import axis_index, axis_size, row_offset
 from fpar._batch_norm import sync_batch_norm
 from fpar._collectives import (
@@ -56,6 +56,7 @@ __all__ = [
     "scatter",
     "spmd",
     "sync_batch_norm",
+    "testing",
     "trace",
     "tree_leaves",
     "tree_map",
