@@ -155,7 +155,7 @@ class _InThreads(Collective):
             results = self.combine(arrivals)
         if joint and len(arrivals) > 1:
             refuse = _refusal(self.header.action, weakref.ref(self.lane.call))
-            for node in {t.grad_fn for outputs in results for t in chain(*outputs)} - {None}:
+            for node in {t.grad_fn for own in results for t in chain(*own) if t.grad_fn}:
                 node.register_prehook(refuse)
         own = tracked if any(tracked) and not joint else ()
         return [(outputs, own) for outputs in results]
