@@ -1,6 +1,7 @@
 """What a trace records, what it concludes, and what torch's profiler sees."""
 
 import collections
+import contextvars
 import gc
 import pickle
 import threading
@@ -77,10 +78,10 @@ def test_call_from_a_lane_is_that_lanes_computing():
 
 
 def test_only_this_threads_calls_inside_the_block_count():
-    call = lambda: fpar.scatter(randn(3), CPUS)
+    call = lambda: fpar.spmd(fpar.psum, devices=CPUS)(randn(3))
     with fpar.trace() as outer:
         call()
-        thread = threading.Thread(target=call)
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[call])
         thread.start()
         thread.join()
         with fpar.trace() as inner:
@@ -166,6 +167,8 @@ def verdict(*computing, moving=0.0, overhead=0.0, outside=0.0, off_core=0.0, **o
         (verdict(moving=5), "transfer: 100% "),
         (verdict(0.1, 0.4, 0.1, moving=0.5), "too small to split: a lane computes for 200 µs"),
         (verdict(2, 2, 2, overhead=5), "too small to split"),
+        (verdict(2, overhead=18, remote=True), "imbalance or transfer: 90% "),
+        (verdict(2, moving=18, remote=True), "imbalance or transfer: 90% "),
         (verdict(20, 20, 20, outside=60), "outside the lanes: 75% "),
         (verdict(20, 20, 20, off_core=12), "For 60% of that they are off their cores"),
     ],

@@ -89,7 +89,10 @@ class Accounts:
         for row, own in spent.items():
             for activity, seconds in own.items():
                 self.seconds[row, activity] += seconds
-        self._transfer += spent[CALLER]["moving"]
+        if call.remote:  # A move there may be waiting for another process to reach it.
+            self._imbalance += spent[CALLER]["moving"]
+        else:
+            self._transfer += spent[CALLER]["moving"]
         if runs:
             self.maps += 1
             self._computing += fmean(spent[lane]["computing"] for lane in runs)
@@ -148,8 +151,8 @@ class Accounts:
     def _blame(self, share: float) -> tuple[str, str]:
         if self.remote:
             return "imbalance or transfer", (
-                f"{share:.0%} of the calls' time goes on waiting for other processes. If their "
-                "traces show as much, it is the transfer."
+                f"{share:.0%} of the calls' time goes on messages between processes. If the others' "
+                "traces show as much, it is the transfer; if not, this one waits for them."
             )
         busy = {lane: self.seconds[lane, "computing"] for lane in self.devices}
         slow, fast = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
@@ -165,6 +168,8 @@ def _lane_rows(call: CallRecord, runs: dict[int, Run]) -> dict[int, list[Bar]]:
     meetings = zip(*(run.collectives for run in runs.values()))
     arrivals = [] if call.remote else [max(bar.start for bar in bars) for bars in meetings]
     finish = max((run.end for run in runs.values()), default=0.0)
+    if call.remote:  # The others have finished when the caller goes on.
+        finish = min((bar.start for bar in call.moves if bar.start >= finish), default=call.end)
     rows = {}
     for lane, run in runs.items():
         bars = [Bar("moving", "inputs", run.woken, run.start)]

@@ -76,14 +76,14 @@ def legend(entries: Iterable[tuple[str, str]]) -> str:
 
 def table(rows: Iterable[Sequence[str]], styles: Sequence[str]) -> str:
     """Rows of HTML, with some style for each column."""
-    cell = "border:none;padding:1px 10px 1px 0;text-align:left;vertical-align:middle"
+    cell = "border:none;padding:1px 10px 1px 0;text-align:left;white-space:nowrap"
     body = "".join(
         '<tr style="background:none;border:none">'
         + "".join(f'<td style="{cell};{style}">{html}</td>' for html, style in zip(row, styles))
         + "</tr>"
         for row in rows
     )
-    layout = "width:100%;margin:0;table-layout:auto;border-collapse:collapse;white-space:nowrap"
+    layout = "width:100%;margin:0;table-layout:auto;border-collapse:collapse"
     return f'<div style="overflow-x:auto"><table style="{_PLAIN};{layout}">{body}</table></div>'
 
 

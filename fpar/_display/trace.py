@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from time import perf_counter, thread_time
@@ -42,6 +43,7 @@ class Trace:
         self._accounts = Accounts()
         self._elapsed = 0.0
         self._entered: float | None = None
+        self._thread = 0
         self._owner: Any = None  # The lane that opened this trace, if one did.
         self._call: CallRecord | None = None
         self._cards: set[torch.device] = set()
@@ -50,12 +52,12 @@ class Trace:
         if self._entered is not None:
             raise RuntimeError("trace: this one is already recording. Make another to nest them.")
         spans.listeners.set((*spans.listeners.get(), self._listen))
-        self._owner, self._entered = here.lane, perf_counter()
+        self._thread, self._owner, self._entered = threading.get_ident(), here.lane, perf_counter()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._elapsed, self._entered, self._owner = self._seconds(), None, None
-        spans.listeners.set(tuple(f for f in spans.listeners.get() if f != self._listen))
+        spans.listeners.set(self._others())
 
     def __repr__(self) -> str:
         if not self._accounts.calls:
@@ -70,7 +72,12 @@ class Trace:
     def _seconds(self) -> float:
         return self._elapsed + (0.0 if self._entered is None else perf_counter() - self._entered)
 
+    def _others(self) -> tuple[spans.Listener, ...]:
+        return tuple(listener for listener in spans.listeners.get() if listener != self._listen)
+
     def _listen(self, kind: spans.Kind, name: str, lane: Any) -> AbstractContextManager[Any]:
+        if lane is None and threading.get_ident() != self._thread:
+            return self._deaf()  # The thread has a copy of our context, as asyncio's are given.
         call = self._call
         # A call made from a lane is part of that lane's computing.
         if self._entered is not None and (lane.call.parent if lane else here.lane) is self._owner:
@@ -84,6 +91,14 @@ class Trace:
                 if run := call.runs.get(spans.lane_number(lane)):
                     return _collective(run, name, lane)
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _deaf(self) -> Iterator[None]:
+        token = spans.listeners.set(self._others())
+        try:
+            yield
+        finally:
+            spans.listeners.reset(token)
 
     @contextlib.contextmanager
     def _outermost(self, kind: spans.Kind, name: str) -> Iterator[None]:
