@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from tests import simulator
+from tests.helpers import run_script
 from tests.simulator import StreamRace, checked
 
 
@@ -246,3 +247,18 @@ def test_a_broken_link_gives_zeros_one_way_until_mended():
         assert a.to("sim:2").tolist() == [0, 0]
         assert b.to("sim:1").tolist() == a.to("sim:3").tolist() == [1, 1]
     assert a.to("sim:2").tolist() == [1, 1]
+
+
+def test_copies_do_not_deadlock_with_a_thread_that_frees_memory_under_the_gil():
+    printed = run_script("""
+        import threading, torch
+        from tests import simulator
+        simulator.install()
+        a, b = torch.ones(2, device="sim"), torch.ones(2, device="sim")
+        free = lambda: sum(len(torch.UntypedStorage(8, device="sim")) for _ in range(5000))
+        (thread := threading.Thread(target=free)).start()
+        while thread.is_alive():
+            a.copy_(b)
+        print("done")
+    """)
+    assert printed == "done\n"

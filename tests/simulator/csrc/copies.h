@@ -9,8 +9,8 @@ int place_of(const Tensor& t) { return t.is_privateuseone() ? t.device().index()
 
 // CUDA's rules: a peer copy runs on the source's current stream, fenced both ways with the
 // destination's current stream; a blocking host copy synchronises the current stream.
-Tensor copy_from(const Tensor& src, const Tensor& dst, bool non_blocking) {
-  if (!dst.numel()) return dst;
+void transfer(const Tensor& src, const Tensor& dst, bool non_blocking) {
+  if (!dst.numel()) return;
   bool from = src.is_privateuseone(), to = dst.is_privateuseone();
   int s = current_slot((from ? src : dst).device().index()),
       peer = to ? current_slot(dst.device().index()) : s;
@@ -29,7 +29,7 @@ Tensor copy_from(const Tensor& src, const Tensor& dst, bool non_blocking) {
   if (state.broken_links.contains(link)) a = a.clone().zero_();
   if (from && to) {
     b.copy_(a);
-    return dst;
+    return;
   }
   if (pin) finish_transfers(state.stream[s], pin.get());
   if (pin && non_blocking && from) {  // the host sees garbage until it synchronises
@@ -38,7 +38,7 @@ Tensor copy_from(const Tensor& src, const Tensor& dst, bool non_blocking) {
       b.fill_(NAN);
     else
       b.fill_(113);
-    return dst;
+    return;
   }
   b.copy_(a);
   if (pin && non_blocking)
@@ -48,6 +48,12 @@ Tensor copy_from(const Tensor& src, const Tensor& dst, bool non_blocking) {
     note("sync copy_");
     host_wait(state.stream[s]);
   }
+}
+
+// Copying a tensor that Python owns can take the GIL. That must not happen under the lock, which a
+// thread that holds the GIL needs in order to free memory.
+Tensor copy_from(const Tensor& src, const Tensor& dst, bool non_blocking) {
+  transfer(src, dst, non_blocking);
   return dst;
 }
 

@@ -1,5 +1,5 @@
 // The one translation unit: registration with torch, and the functions that Python calls.
-// There is no Python.h and no callback into Python, so nothing here needs the GIL.
+// There is no Python.h and no callback into Python.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
