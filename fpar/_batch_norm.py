@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,12 +20,15 @@ from fpar._torch.here import here
 _STATISTICS, _AFFINE = ("running_mean", "running_var"), ("weight", "bias")
 _PARAMETERS: dict[Any, tuple[str, ...]] = {
     F.batch_norm: ("input", *_STATISTICS, *_AFFINE, "training", "momentum", "eps"),
-    torch.batch_norm: ("input", *_AFFINE, *_STATISTICS, "training", "momentum", "eps"),
+    **dict.fromkeys(
+        [torch.batch_norm, torch.ops.aten.batch_norm, torch.ops.aten.batch_norm.default],
+        ("input", *_AFFINE, *_STATISTICS, "training", "momentum", "eps"),
+    ),
 }
 
 
-@contextlib.contextmanager
-def sync_batch_norm() -> Iterator[None]:
+@eager
+def sync_batch_norm() -> AbstractContextManager[Any]:
     """A context in which batch norm uses the statistics of the whole batch, not of each shard.
 
     >>> norm, x = torch.nn.BatchNorm1d(1, momentum=1.0), torch.tensor([[0.0], [0.0], [3.0]])
@@ -38,11 +40,12 @@ def sync_batch_norm() -> Iterator[None]:
     Enter it around the call of a map, or inside the mapped function. Each batch norm in training
     mode is then a collective, which every lane must call. Outside a lane it changes nothing.
     """
-    with _Synchronised():
-        yield
+    return _Synchronised()
 
 
 class _Synchronised(TorchFunctionMode):
+    """The context is the mode itself: the compiler drops a mode that any other context enters."""
+
     def __init__(self) -> None:
         super().__init__()
         self._outer = checkpoints.recomputations()  # These will enter the context again anyway.
@@ -53,7 +56,7 @@ class _Synchronised(TorchFunctionMode):
             for recomputation in checkpoints.recomputations():
                 if recomputation not in self._outer:
                     recomputation.contexts[sync_batch_norm] = sync_batch_norm
-        if func is F.batch_norm or func is torch.batch_norm:
+        if func in _PARAMETERS:
             return _batch_norm(func, args, kwargs)
         return func(*args, **kwargs)
 

@@ -245,13 +245,11 @@ def _send(operands: Operands, to: Sequence[int], senders: Sequence[int]) -> list
 class _Zero(Linear):
     """Zeros that stay in the graph at every order, so that the lane comes to every backward."""
 
-    materialize = True
-
     def run(self, columns: Columns) -> Columns:
         return [list(map(torch.zeros_like, columns[0]))]
 
-    def transpose(self, grads: Columns) -> Columns:
-        return apply(self, grads)
+    def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
+        return [[grad if grad is None else apply(self, [[grad]])[0][0] for grad in grads[0]]]
 
 
 def _divide(tensors: Iterable[Tensor], dim: int, tiled: bool, count: int) -> list[list[Tensor]]:

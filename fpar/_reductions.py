@@ -67,7 +67,11 @@ def combine(op: str, values: Sequence[Any], where: object) -> Any:
         raise TypeError(f"{where} is {kind}, but op {op!r} needs {needs}. Convert it first.")
     if op in ("max", "min") and isinstance(first, Tensor):
         # Unlike a chain of `maximum`, this shares a tie's gradient evenly.
-        return getattr(torch.stack(list(values)), "a" + op)(0)
+        reduce = lambda tensors: getattr(torch.stack(list(tensors)), "a" + op)(0)
+        if first.is_contiguous():
+            return reduce(values)
+        order = sorted(range(first.ndim), key=first.stride, reverse=True)  # Keep the memory format.
+        return reduce(value.permute(order) for value in values).movedim(sorted(order), order)
     if op in ("max", "min") and is_array(first):
         return getattr(sys.modules["numpy"], op)(values, 0)
     return functools.reduce(COMBINE[op], values)

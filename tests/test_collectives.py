@@ -134,6 +134,25 @@ def test_lane_and_caller_cannot_both_drive_plain_autograd(outer):
             mapped(randn(3).requires_grad_())
 
 
+def test_lanes_in_different_grad_modes_cannot_share_the_callers_graph():
+    def in_lane(x):
+        with torch.set_grad_enabled(fpar.axis_index() != 1):
+            return fpar.psum(x)
+
+    with pytest.raises(RuntimeError, match="enabled in lane 0, but not in lane 1"):
+        fpar.pmap(in_lane)(randn(3).requires_grad_())
+
+
+@pytest.mark.parametrize("name", ["psum", "pmax", "prod", "tiled all_gather", "ring"])
+def test_channels_last_survives(name):
+    x = randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    for actual, expected in zip(
+        each(CASES[name][0], [x, 2 * x, -x]), CASES[name][1]([x, 2 * x, -x])
+    ):
+        same(actual, expected)
+        assert actual.is_contiguous(memory_format=torch.channels_last)
+
+
 def test_backward_after_the_call_cannot_pass_a_lanes_own_collective():
     sums = fpar.pmap(lambda x: fpar.psum(x.detach().requires_grad_()))(randn(3))
     with pytest.raises(RuntimeError, match="outside the call that made it"):
@@ -328,6 +347,23 @@ def test_sync_batch_norm_of_a_compiled_model():
     with fpar.sync_batch_norm():
         same(fpar.data_parallel(fpar.functional(compiled), {}, x, CPUS), normalise(x.tanh()))
     same(model[1].running_mean, 0.1 * x.tanh().mean(0))
+
+
+def test_sync_batch_norm_entered_in_compiled_code():
+    @torch.compile(backend="aot_eager")
+    def block(x):
+        with fpar.sync_batch_norm():
+            return normalise(x.sin())
+
+    x = randn(6, 2)
+    same(fpar.spmd(block, devices=CPUS)(x), normalise(x.sin()))
+
+
+def test_sync_batch_norm_of_an_exported_model():
+    model, x = nn.BatchNorm1d(2, track_running_stats=False).double(), randn(6, 2)
+    exported = torch.export.export(model, (x[:2],)).module()
+    with fpar.sync_batch_norm():
+        same(fpar.data_parallel(fpar.functional(exported), {}, x, CPUS), model(x))
 
 
 def test_sync_batch_norm_of_no_rows_leaves_the_statistics():

@@ -59,17 +59,17 @@ def one_call(seed):
         lane = fpar.axis_index()
         for i, (name, options, finish) in enumerate(steps):
             time.sleep(delays[lane][i])
-            y = x.sin()
             if (lane, i) == culprit:
                 if fault == "raise":
                     fail()
                 elif fault == "raise in backward":
-                    y.register_hook(fail)
+                    x = x.clone()
+                    x.register_hook(fail)
                 elif fault == "disagree":
                     fpar.barrier()
                 elif fault == "return":
                     break
-            x = x + finish(getattr(fpar, name)(y, **options))
+            x = x + finish(getattr(fpar, name)(x.sin(), **options))
         return x.cos().sum()
 
     def whole(x):

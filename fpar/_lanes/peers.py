@@ -13,7 +13,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import torch
@@ -71,17 +71,36 @@ class ThreadPeers:
         return errors[self._meeting.cause(errors)] if errors else None
 
 
-class Collective(Linear):
+class _Arrival(NamedTuple):
+    """What a lane brings to the meeting."""
+
+    op: Any  # A `_Collective`.
+    columns: Columns
+    place: Place
+    grad_enabled: bool
+    tracked: list[bool]  # By plain autograd, for each leaf.
+    dual: list[bool]
+    graph: set[Any] | None  # The nodes behind the columns, or None if they reach an argument.
+
+
+class _Collective(Linear):
     """A linear operation over all lanes, whose backward is another one."""
 
-    materialize = True
+    blanks: list[list[tuple[Any, ...]]]  # The shape, dtype and device of each recorded output.
+    input_count: int
 
-    def __init__(self, peers: Any, lane: Lane, header: Header) -> None:
+    def __init__(self, peers: ThreadPeers, lane: Lane, header: Header) -> None:
         self.peers, self.lane, self.header, self.depth = peers, lane, header, lane.depth
         self.number = lane.collectives = lane.collectives + 1
 
-    def transposed(self) -> Collective:
+    def transposed(self) -> _Collective:
         return copy.copy(self)
+
+    def record(self, inputs: Columns, outputs: Columns) -> Columns:
+        op = copy.copy(self)  # Each level has a node, and under vmap other shapes.
+        op.blanks = [[(t.shape, t.dtype, t.device) for t in column] for column in outputs]
+        op.input_count = len(inputs)
+        return Linear.record(op, inputs, outputs)
 
     def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
         if here.lane is not self.lane:
@@ -95,30 +114,24 @@ class Collective(Linear):
         if not action.endswith(which):
             action += which
         op.header = Header(action, self.header.leaves)
-        return apply(op, grads)
+        # A leaf that no lane used must stay None: further back, zeros could turn into NaN.
+        used = op.in_any_lane(op.header, [any(g is not None for g in leaf) for leaf in zip(*grads)])
+        filled = [
+            [_zeros(*blank) if g is None else g for g, blank in compress(zip(*column), used)]
+            for column in zip(grads, self.blanks)
+        ]
+        results = map(iter, apply(op, filled) if any(used) else [[]] * self.input_count)
+        return [[next(column) if flag else None for flag in used] for column in results]
 
     def agree(self, transform: str, flags: list[bool]) -> list[bool]:
         header = Header(f"{self.header.action} under {transform}", self.header.leaves)
-        return _in_any_lane(self.peers.share(self.lane, header, flags))
+        return self.in_any_lane(header, flags)
+
+    def in_any_lane(self, header: Header, flags: list[bool]) -> list[bool]:
+        return self.peers.meet(self.lane, header, flags, lambda each: [_any(each)] * len(each))
 
     def anchors(self) -> list[Tensor]:
         return self.lane.anchors or super().anchors()
-
-
-class _Arrival(NamedTuple):
-    """What a lane brings to the meeting."""
-
-    op: Any
-    columns: Columns
-    place: Place
-    grad_enabled: bool
-    tracked: list[bool]  # By plain autograd, for each leaf.
-    dual: list[bool]
-    graph: set[Any] | None  # The nodes behind the columns, or None if they reach an argument.
-
-
-class _InThreads(Collective):
-    peers: ThreadPeers
 
     def combine(self, arrivals: Sequence[_Arrival]) -> list[Columns]:
         """Every lane's outputs, by differentiable moves."""
@@ -143,14 +156,20 @@ class _InThreads(Collective):
 
     def _combine_all(self, arrivals: list[_Arrival]) -> list[Any]:
         """Each lane's outputs and the leaves that it must record, or None and the dual leaves."""
-        if any(dual := _in_any_lane([arrival.dual for arrival in arrivals])):
+        if any(dual := _any([arrival.dual for arrival in arrivals])):
             return [(None, dual)] * len(arrivals)
-        tracked = _in_any_lane([arrival.tracked for arrival in arrivals])
+        tracked = _any([arrival.tracked for arrival in arrivals])
         graphs: list[Any] = [arrival.graph for arrival in arrivals]
+        enabled = [arrival.grad_enabled for arrival in arrivals]
         if self.depth:  # An enclosing transform may follow tensors that do not say so.
-            joint = any(arrival.grad_enabled for arrival in arrivals)
+            joint = any(enabled)
         else:
             joint = any(tracked) and (len(arrivals) == 1 or None in graphs or _overlap(graphs))
+        if joint and not all(enabled):
+            raise RuntimeError(
+                f"{self.header.action}: grad is enabled in lane {enabled.index(True)}, but not in "
+                f"lane {enabled.index(False)}. Use one mode in all lanes, and detach instead."
+            )
         with torch.set_grad_enabled(joint):
             results = self.combine(arrivals)
         if joint and len(arrivals) > 1:
@@ -161,7 +180,7 @@ class _InThreads(Collective):
         return [(outputs, own) for outputs in results]
 
 
-class _Sum(_InThreads):
+class _Sum(_Collective):
     def combine(self, arrivals: Sequence[_Arrival]) -> list[Columns]:
         home, *others = places = [arrival.place for arrival in arrivals]
         sums = total([arrival.columns[0] for arrival in arrivals], places, home)
@@ -170,14 +189,19 @@ class _Sum(_InThreads):
         return [[column] for column in (sums, *fan_out(sums, others, home, copy=True))]
 
 
-class _Exchange(_InThreads):
+class _Exchange(_Collective):
     def __init__(
-        self, peers: Any, lane: Lane, header: Header, to: Sequence[int], senders: Sequence[int]
+        self,
+        peers: ThreadPeers,
+        lane: Lane,
+        header: Header,
+        to: Sequence[int],
+        senders: Sequence[int],
     ) -> None:
         super().__init__(peers, lane, header)
         self.to, self.senders = to, senders
 
-    def transposed(self) -> Collective:
+    def transposed(self) -> _Collective:
         op = copy.copy(self)
         op.to, op.senders = self.senders, self.to
         return op
@@ -190,8 +214,12 @@ class _Exchange(_InThreads):
         ]
 
 
-def _in_any_lane(flags: Sequence[list[bool]]) -> list[bool]:
+def _any(flags: Sequence[list[bool]]) -> list[bool]:
     return list(map(any, zip(*flags)))
+
+
+def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def _overlap(graphs: Sequence[set[Any]]) -> bool:

@@ -18,27 +18,26 @@ class FparLink(_SingleLevelFunction):
     """A node between tensors that exist already. The profiler shows its name."""
 
     @staticmethod
-    def forward(ctx: Any, backward: Any, materialize: bool, outputs: Any, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, backward: Any, outputs: Any, *inputs: Tensor) -> Any:
         ctx.rule = backward
-        ctx.set_materialize_grads(materialize)
+        ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return None, None, None, *ctx.rule(grads)
+        return None, None, *ctx.rule(grads)
 
 
 def link(
     backward: Callable[[Sequence[Any]], Sequence[Any]],
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    materialize: bool = False,
 ) -> list[Tensor]:
     """`outputs` as the results of a node whose `backward` maps their gradients to the inputs'."""
     allowed = functorch.get_single_level_autograd_function_allowed()
     functorch.set_single_level_autograd_function_allowed(True)
     try:
-        return list(FparLink.apply(backward, materialize, outputs, *inputs))
+        return list(FparLink.apply(backward, outputs, *inputs))
     finally:
         functorch.set_single_level_autograd_function_allowed(allowed)
 

@@ -31,7 +31,6 @@ class Linear:
     """A map from columns to columns that is linear, and treats all leaves and shapes alike."""
 
     depth = 0  # How many of the outermost transforms `plain` deals with itself.
-    materialize = False  # Whether `transpose` gets zeros in place of None.
 
     def run(self, columns: Columns) -> Columns:
         """The values. A leaf that requires grad must come out as a new tensor object."""
@@ -72,7 +71,7 @@ class Linear:
         def backward(grads: Sequence[Any]) -> list[Any]:
             return list(chain(*self.transpose(_columns(grads, width)), unused))
 
-        linked = link(backward, flat + anchors, list(chain(*outputs)), self.materialize)
+        linked = link(backward, flat + anchors, list(chain(*outputs)))
         return _columns(linked, width)
 
 

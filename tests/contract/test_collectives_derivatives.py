@@ -330,6 +330,21 @@ def test_lane_that_sends_a_constant_takes_part_in_the_training_backward(lanes, c
     same(step(*lanes.put((w, x))), expected)
 
 
+@pytest.mark.parametrize("name", ["psum", "pmax", "all_gather", "partial ppermute"])
+def test_leaf_that_no_lane_uses_gets_no_gradient(lanes, name):
+    collective, definition = CASES[name]
+
+    def loss(params, x):
+        w, unused = params
+        steep = (0 * unused).sqrt()  # Even a gradient of 0 would give NaN here.
+        return collective((w * x[0], collective(steep)))[0].sin().sum()
+
+    w, x = randn(2), randn(3, 2)
+    step = fpar.grad_and_value(loss, reduction="sum", materialize_grads=False, **lanes.options)
+    grads, _ = step(*lanes.put(((w, randn(2)), x)))
+    same(grads, (grad(lambda w: stacked(definition)(w * x).sin().sum())(w), None))
+
+
 def test_nested_vmaps_and_second_order_forward_mode_in_a_lane(lanes):
     def f(collective, x):
         tangent = lambda g: lambda x: jvp(g, (x,), (x.cos(),))[1]
