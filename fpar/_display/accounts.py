@@ -151,8 +151,8 @@ class Accounts:
     def _blame(self, share: float) -> tuple[str, str]:
         if self.remote:
             return "imbalance or transfer", (
-                f"{share:.0%} of the calls' time goes on messages between processes. If the others' "
-                "traces show as much, it is the transfer; if not, this one waits for them."
+                f"{share:.0%} of the calls' time goes on messages between processes. If the "
+                "others' traces show as much, it is the transfer; if not, this one waits for them."
             )
         busy = {lane: self.seconds[lane, "computing"] for lane in self.devices}
         slow, fast = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
