@@ -18,6 +18,9 @@ from fpar._torch.memory import copy_each, is_ordinary
 SMALL = 1 << 18
 BUCKET = 1 << 24
 _ALIGNMENT = 16  # Fused copies are vectorised only if every tensor is aligned.
+# The dtypes that CUDA's fused copy is known to take.
+_FUSED = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_FUSED |= {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 
 
 def plan(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -25,7 +28,7 @@ def plan(tensors: Sequence[Tensor]) -> list[list[int]]:
     alone: list[list[int]] = []
     by_dtype: dict[torch.dtype, list[int]] = {}
     for position, tensor in enumerate(tensors):
-        if is_ordinary(tensor) and 0 < tensor.nbytes <= SMALL:
+        if tensor.dtype in _FUSED and is_ordinary(tensor) and 0 < tensor.nbytes <= SMALL:
             by_dtype.setdefault(tensor.dtype, []).append(position)
         else:
             alone.append([position])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, accelerator
 
-from fpar._devices import CPU, accelerators
+from fpar._devices import CPU, accelerator_in_use, accelerators
 from fpar._torch.memory import blocks
 
 
@@ -22,6 +22,7 @@ class Place(NamedTuple):
     device: torch.device
     stream: torch.Stream | None = None
     chosen: bool = False  # The user named this stream, so copies from the host use it too.
+    caller: Place | None = None  # For a lane that is not on its caller's stream, that stream.
 
 
 HOST = Place(CPU)
@@ -51,9 +52,9 @@ def lane_places(devices: Sequence[torch.device], streams: Any, caller: str) -> l
     for device, stream in zip(devices, streams):
         place = current(device)
         if place.stream is not None and stream is not None:
-            place = Place(device, _generic(stream), chosen=True)
+            place = Place(device, _generic(stream), chosen=True, caller=place)
         elif place.stream is not None and seen[device]:
-            place = side_place(device, seen[device])
+            place = side_place(device, seen[device])._replace(caller=place)
         seen[device] += 1
         places.append(place)
     return places
@@ -86,8 +87,7 @@ def _on(stream: torch.Stream) -> Iterator[None]:
 
 def ambient() -> list[Place]:
     """The places where this thread has left the default stream, which a new thread starts on."""
-    kind = accelerator.current_accelerator()
-    if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", bool)():
+    if not accelerator_in_use():
         return []
     places = map(current, accelerators())
     return [place for place in places if place.stream is not None and place.stream.stream_id]

@@ -5,25 +5,22 @@ Each is the other's backward.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fpar import _streams as streams
 from fpar._copies import copy_tensors
+from fpar._crossing import link_across, share_grad
 from fpar._packing import buckets
 from fpar._streams import HOST, Place
 from fpar._torch import transforms
-from fpar._torch.graph import backward_id, link
-from fpar._torch.linear import Columns, Linear, apply
+from fpar._torch.graph import link
+from fpar._torch.linear import Columns, Linear, apply, requiring_grad, track
 from fpar._torch.memory import add_each, is_ordinary, tangents
-
-# For each leaf that has been lent from one stream to another, the streams that may read its grad.
-_grad_readers: Any = WeakIdKeyDictionary()
 
 
 def fan_out(
@@ -53,7 +50,7 @@ def move(
     copy: bool = False,
     non_blocking: bool = False,
 ) -> list[Tensor]:
-    """`fan_out` to one target. Outside transforms, what is not copied stays the very same tensor."""
+    """`fan_out` to one target, which outside transforms keeps a leaf the very same tensor."""
     kind = _FanOut if tangents(tensors) else _Move
     return _fan_out(kind, tensors, [target], source, copy, False, non_blocking)[0]
 
@@ -81,7 +78,9 @@ def _fan_out(
         if only and only.device == device and only.stream == place.stream:
             continue
         op = kind(place, targets, copy, guard, non_blocking)
-        for result, moved in zip(results, apply(op, [[tensors[i] for i in positions]])):
+        with streams.on(place):  # Peeling off a transform adds views to the graph, on this stream.
+            columns = apply(op, [[tensors[i] for i in positions]])
+        for result, moved in zip(results, columns):
             for position, tensor in zip(positions, moved):
                 result[position] = tensor
     return results
@@ -119,7 +118,7 @@ class _Sums:
         for i, original, term in zip(positions, sent, arrived):
             if (before := self.values[i]) is None:
                 self.values[i] = term
-                self._ours[i] = term.device != original.device
+                self._ours[i] = term is not original and term.device != original.device
             elif self._ours[i] and self._in_place and is_ordinary(before) and is_ordinary(term):
                 sums.append(before)
                 terms.append(term)
@@ -163,6 +162,9 @@ class _FanOut(Linear):
     def copies_to(self, target: Place) -> bool:
         return self.copy or target.device != self.source.device
 
+    def at_output(self, column: int) -> AbstractContextManager[Any]:
+        return streams.on(self.targets[column])
+
     def run(self, columns: Columns) -> Columns:
         (tensors,) = columns
         # The tensors reach each device once, and its other lanes are served from there.
@@ -200,38 +202,7 @@ class _FanOut(Linear):
             split = lambda flat: [flat[i : i + width] for i in range(0, len(flat), width)]
             flat = [tensor for column in outputs for tensor in column]
             return split(link(lambda grads: backward(split(grads)), tensors, flat))
-        return self.record_across_streams(backward, tensors, outputs)
-
-    def record_across_streams(self, backward: Any, tensors: list[Tensor], outputs: Columns) -> Any:
-        """One node on the source's stream and one on each target's, with gradients passed by hand.
-
-        When a gradient goes between two streams the engine asks for its storage, which a
-        torch.func wrapper does not have. So the edges between these nodes carry only None.
-        """
-        mail: dict[int, dict[int, Any]] = {}  # For each backward in progress, by target.
-        nothing = [None] * len(tensors)
-
-        def collect(_: Any) -> Any:
-            arrived = mail.pop(backward_id(), {})
-            return backward([arrived.get(i, nothing) for i in range(len(self.targets))])
-
-        def post(i: int) -> Any:
-            def rule(grads: Any) -> list[None]:
-                # The engine has recorded the gradients on this stream, but not their tangents.
-                streams.record(tangents(grads), self.targets[i])
-                mail.setdefault(backward_id(), {})[i] = grads
-                return [None]
-
-            return rule
-
-        # Backward runs a node on the stream that was current for its outputs' device.
-        with streams.on(self.source):
-            token = link(collect, tensors, [torch.empty(0, device=self.source.device)])
-        linked = []
-        for i, target in enumerate(self.targets):
-            with streams.on(target):
-                linked.append(link(post(i), token, outputs[i]))
-        return linked
+        return link_across(backward, tensors, self.source, outputs, self.targets)
 
 
 class _Move(_FanOut):
@@ -239,25 +210,18 @@ class _Move(_FanOut):
         (target,) = self.targets
         if self.copies_to(target):
             return super().plain(columns)
-        # Plain autograd crosses streams by itself, and a leaf has to stay the one that gets `.grad`.
-        streams.hand_over(columns[0], self.source, target)
-        for tensor in columns[0]:
+        # A leaf must stay the one that gets `.grad`, and a write to what a lane was lent must show
+        # in its history. The engine can take their gradients across streams by itself.
+        (tensors,) = columns
+        streams.hand_over(tensors, self.source, target)
+        for tensor in tensors:
             if tensor.requires_grad and tensor.is_leaf:
-                _share_grad(tensor, self.source)
-        return columns
-
-
-def _share_grad(leaf: Tensor, reader: Place) -> None:
-    """Backward makes `.grad` on the stream that uses the leaf, but the lender will read it."""
-    if (readers := _grad_readers.get(leaf)) is None:
-        readers = _grad_readers[leaf] = set()
-        leaf.register_post_accumulate_grad_hook(functools.partial(_record_grad, readers))
-    readers.add(reader)
-
-
-def _record_grad(readers: set[Place], leaf: Tensor) -> None:
-    for reader in tuple(readers) if leaf.grad is not None else ():
-        streams.record([leaf.grad], reader)
+                share_grad(tensor, self.source)
+        results = [flag and not t.is_leaf for flag, t in zip(requiring_grad(columns), tensors)]
+        if self.source.caller is None or not any(results):
+            return columns
+        aliases = [tensor.detach() if flag else tensor for tensor, flag in zip(tensors, results)]
+        return track(self, columns, [aliases], results)
 
 
 def _stale(tensor: Tensor) -> RuntimeError:

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fpar
-from fpar._links import check_links
+from fpar.testing import check_links
 from tests.helpers import randn, same
 
 

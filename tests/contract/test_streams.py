@@ -126,6 +126,14 @@ def test_every_way_under_a_transform(lanes, transform):
         same(actual, OUTERMOST[transform](whole)(w, x), msg=lambda text, way=way: f"{way}: {text}")
 
 
+@pytest.mark.parametrize("inner", ["jvp", "vmap", "jacfwd"])
+@pytest.mark.parametrize("way", [by_keep, by_resident, by_collectives])
+def test_grad_of_another_transform_of_the_call(lanes, way, inner):
+    both = lambda fn: OUTERMOST["grad"](OUTERMOST[inner](fn))
+    w, x = randn(2, 2), randn(7, 2)
+    same(both(lambda w, x: way(lanes, w, x))(*lanes.put((w, x))), both(WAYS[way])(w, x))
+
+
 @pytest.mark.parametrize("way", [by_moves, by_keep, by_resident])
 def test_raw_forward_mode_over_backward(lanes, way):
     def product(fn, w, x, t):
@@ -185,7 +193,9 @@ def test_closures_are_ordered_with_the_callers_work(lanes):
     same(fpar.gather(out), torch.ones(3, 2))
 
 
-@pytest.mark.parametrize("passed", ["nothing", "parameters", "everything"])
+@pytest.mark.parametrize(
+    "passed", [pytest.param("nothing", marks=pytest.mark.one_process), "parameters", "everything"]
+)
 def test_a_modules_tensors_follow_the_call(lanes, passed):
     whole = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 1)).double()
     model = copy.deepcopy(whole).to(lanes.home)

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from fpar._links import check_links
+from fpar.testing import check_links
 from tests import simulator
 
 

@@ -178,17 +178,6 @@ def test_the_host_waits_once_for_each_lanes_small_results_unless_told_not_to():
     assert (len(blocking.host_syncs), non_blocking.host_syncs) == (3, [])
 
 
-def test_barrier_waits_for_the_lanes_device_work():
-    host = torch.zeros(2, pin_memory=True)
-
-    def lane(x):
-        host[fpar.axis_index()].copy_(x[0], non_blocking=True)
-        fpar.barrier()
-        return [host.tolist()]
-
-    assert fpar.spmd(lane, devices=[A, B], out_dims="items")(torch.ones(2)) == [[1, 1]] * 2
-
-
 def test_prefetch_copies_ahead_without_holding_up_the_host_or_the_lanes():
     batches = iter(fpar.prefetch([torch.ones(6) for _ in range(5)], [A, B, B], depth=2))
     with simulator.counted() as counts:

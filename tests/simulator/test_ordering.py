@@ -1,0 +1,126 @@
+"""Each ordering guarantee in its smallest form, with nothing else that could provide it.
+
+`mutations.py` runs these once for each wait and `record_stream` in the package: keep them quick.
+"""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import fpar
+from tests import simulator
+
+A, B = torch.device("sim", 0), torch.device("sim", 1)
+
+
+@pytest.fixture(autouse=True)
+def _no_races():
+    with simulator.checked():
+        yield
+
+
+def ones(device=A, **options):
+    return torch.ones(4, device=device, **options)
+
+
+def test_lanes_start_after_the_callers_pending_work():
+    x = ones()
+    assert fpar.parallel_apply([lambda: None, x.tolist], devices=[A, A])[1] == [1] * 4
+
+
+def test_the_callers_later_work_starts_after_the_lanes():
+    x = ones()
+    fpar.parallel_apply([lambda: None, lambda: x.add_(1).shape], devices=[A, A])
+    assert x.tolist() == [2] * 4
+
+
+def test_uploads_are_ready_on_the_callers_stream():
+    assert fpar.scatter(ones("cpu"), [A])[0].tolist() == [1] * 4
+
+
+def test_lanes_that_share_an_upload_each_wait_for_it():
+    assert fpar.parallel_apply(torch.Tensor.tolist, ones("cpu"), devices=[A, A])[1] == [1] * 4
+
+
+def test_what_a_lane_sends_is_ready_in_the_lane_that_gets_it():
+    swap = lambda x: fpar.ppermute(x + 1, perm=[(0, 1), (1, 0)]).tolist()
+    assert fpar.spmd(swap, devices=[A, A], out_dims="items")(ones()) == [2] * 4
+
+
+def test_kept_results_may_be_freed_while_the_caller_reads_them():
+    kept = fpar.parallel_apply(ones, devices=[A, A])
+    doubled = 2 * kept[1]
+    del kept
+    assert doubled.tolist() == [2] * 4
+
+
+def test_a_resident_leafs_gradient_may_be_freed_while_the_caller_reads_it():
+    leaves = fpar.Shards([ones(requires_grad=True) for _ in range(2)], [A, A])
+    fpar.reduce(fpar.parallel_apply(lambda w: (w * w).sum(), leaves)).backward()
+    doubled, leaves[1].grad = 2 * leaves[1].grad, None
+    assert doubled.tolist() == [4] * 4
+
+
+def test_what_backward_read_on_a_side_stream_may_be_overwritten_after_it():
+    x, frozen = ones(requires_grad=True), fpar.replicate(ones(), [B, B])
+    fpar.data_parallel(lambda w, x: w[0] * x, frozen, x, output_device=A).sum().backward()
+    frozen[1].zero_()
+    assert x.grad.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("out_dims", ["sum", "keep"])
+def test_one_gradient_for_several_streams_is_not_added_to_while_another_reads_it(out_dims):
+    def lane(w, _):
+        y = w * 2
+        return y, y.clone()
+
+    w = ones(requires_grad=True)
+    both = fpar.data_parallel(lane, w, ones(), [A] * 3, out_dims=out_dims)
+    first, second = map(sum, zip(*both)) if out_dims == "keep" else both
+    (first * 2 + second * 3).sum().backward()
+    assert w.grad.tolist() == [30] * 4
+
+
+def test_tangents_of_gradients_may_be_freed_while_a_side_stream_reads_them():
+    w = ones(requires_grad=True)
+    (replica,) = fpar.parallel_apply(torch.clone, fpar.replicate(w, [B]), streams=[torch.Stream(B)])
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(ones(B), ones(B))
+        (grad,) = torch.autograd.grad(2 * replica, w, dual)
+        assert forward_ad.unpack_dual(grad).tangent.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("view", [torch.conj, lambda z: z.conj().imag])
+def test_lazily_conjugated_results_are_recorded_and_not_written_to(view):
+    with simulator.counted() as counts:
+        kept = fpar.parallel_apply(lambda: view(ones(dtype=torch.cfloat) * 1j), devices=[A, A])
+    sizes = kept[1].abs()
+    del kept
+    assert (sizes.tolist(), counts.copies) == ([1] * 4, [])
+
+
+def test_prefetched_batches_are_ready_and_may_be_freed_while_in_use():
+    doubled = [2 * shards[0] for shards in fpar.prefetch([ones("cpu")] * 2, [A])]
+    assert [x.tolist() for x in doubled] == [[2] * 4] * 2
+
+
+def test_barrier_waits_for_the_lanes_device_work():
+    def lane():
+        host = ones().to("cpu", non_blocking=True)
+        fpar.barrier()
+        return host.tolist()
+
+    assert fpar.parallel_apply(lane, devices=[A])[0] == [1] * 4
+
+
+def test_trace_ends_a_lanes_time_when_its_device_is_done():
+    with fpar.trace():
+        download = lambda: ones().to("cpu", non_blocking=True)
+        on_side = fpar.parallel_apply(download, devices=[A], streams=[torch.Stream(A)])
+    assert on_side[0].tolist() == [1] * 4
+
+
+def test_trace_ends_a_moves_time_when_its_device_is_done():
+    with fpar.trace():
+        host = fpar.gather(fpar.parallel_apply(ones, devices=[A]), "cpu", non_blocking=True)
+    assert host.tolist() == [1] * 4
