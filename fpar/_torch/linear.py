@@ -11,6 +11,7 @@ stop at the transforms that lanes share, and it makes exactly one node at each l
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, compress
 from typing import Any
 
@@ -47,6 +48,10 @@ class Linear:
     def raw_tangents(self, columns: Columns) -> list[bool]:
         """The leaves whose `forward_ad` tangents `apply` must take off before `plain`."""
         return with_tangent(columns)
+
+    def at_output(self, column: int) -> AbstractContextManager[Any]:
+        """A context for work on an output column: even a view's node remembers its stream."""
+        return nullcontext()
 
     def anchors(self) -> list[Tensor]:
         """Extra inputs that keep the node in backward when only other lanes need it there."""
@@ -104,7 +109,7 @@ def apply_to_duals(op: Linear, columns: Columns, dual: list[bool]) -> Columns:
     """`op` of the primals, and of the `dual` leaves' tangents, which default to zeros."""
     primal = lambda tensor: forward_ad.unpack_dual(tensor).primal
     both = _with_tangents(_map(primal, columns, dual), columns, dual)
-    return _as_duals(apply(op, both), dual)
+    return _as_duals(op, apply(op, both), dual)
 
 
 def requiring_grad(columns: Columns) -> list[bool]:
@@ -150,7 +155,7 @@ def _jvp(op: Linear, columns: Columns, top: Any) -> Columns:
     bare = _map(lambda t: functorch._unwrap_for_grad(t, level), both)
     with top.lower():
         outputs = apply(op, bare)
-    return _as_duals(_map(lambda t: functorch._wrap_for_grad(t, level), outputs), dual)
+    return _as_duals(op, _map(lambda t: functorch._wrap_for_grad(t, level), outputs), dual)
 
 
 def _vmap(op: Linear, columns: Columns, top: Any) -> Columns:
@@ -228,12 +233,13 @@ def _with_tangents(
     return [p + [tangent(t) for t in compress(d, dual)] for p, d in zip(primals, duals)]
 
 
-def _as_duals(columns: Columns, dual: list[bool]) -> Columns:
-    tangents = (iter(column[len(dual) :]) for column in columns)
-    return [
-        [forward_ad.make_dual(t, next(rest)) if flag else t for t, flag in zip(column, dual)]
-        for column, rest in zip(columns, tangents)
-    ]
+def _as_duals(op: Linear, columns: Columns, dual: list[bool]) -> Columns:
+    results = []
+    for i, column in enumerate(columns):
+        rest, pairs = iter(column[len(dual) :]), zip(column, dual)
+        with op.at_output(i):
+            results.append([forward_ad.make_dual(t, next(rest)) if on else t for t, on in pairs])
+    return results
 
 
 def _any(test: Callable[[Tensor], bool], columns: Columns) -> list[bool]:
