@@ -9,13 +9,21 @@ import fpar
 def pytest_addoption(parser):
     parser.addoption(
         "--backend",
-        choices=["native", "sim"],
+        choices=["native", "sim", "gloo"],
         default="native",
-        help="sim installs the simulated accelerator, for the whole process",
+        help="sim installs the simulated accelerator; gloo runs the contract in three processes",
     )
 
 
+def pytest_cmdline_main(config):
+    if config.getoption("--backend") == "gloo" and fpar.distributed.process_count() == 1:
+        from tests.distributed.jobs import run_pytest
+
+        return run_pytest(config.invocation_params.args)
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "one_process: it needs all its lanes in one process")
     if config.getoption("--backend") == "sim":
         from tests import simulator
 
@@ -24,6 +32,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     if "simulator" in collection_path.parts[-2:] and config.getoption("--backend") != "sim":
+        return True
+    if "in_job" in collection_path.parts[-2:] and config.getoption("--backend") != "gloo":
         return True
 
 

@@ -131,6 +131,7 @@ class _Step:
         if rest:
             arguments.append(Argument(rest, _CALLER, "rest"))
         everyone = open_group(_CALLER, self.devices, self.streams, arguments)
+        everyone.expect("reduction", self.reduction)
         with everyone, Call(everyone, arguments, batch, self.sizes, skip_idle=True) as call:
             group = call.group
             if self.micro_batch is not None:

@@ -78,6 +78,9 @@ class Ledger:
             if delivery.origins[lane.index]:
                 _substitute(delivery.trees[lane.index], replaced)
         results = [b if unwrapped(b) is c else rewrapped(c, b) for b, c in zip(buffers, results)]
+        if lane.anchors and not lane.depth:
+            # grad_and_value may have opened a transform, which refuses writes to outside tensors.
+            results = [rewrapped(r, lane.anchors[0]) if unwrapped(r) is r else r for r in results]
         return lane.follow(results) if any(differentiated) else results
 
     def _copy(self, lane: Lane, base: Tensor, vector: bool, shared: bool, training: bool) -> Tensor:

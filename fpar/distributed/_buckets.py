@@ -20,6 +20,7 @@ from torch import Tensor
 from fpar._group import Header
 from fpar._lanes.gradients import run_backward, take_gradients
 from fpar._lanes.lane import Lane
+from fpar._spans import span
 from fpar._torch.graph import owns_memory
 from fpar._transfer import add
 from fpar.distributed._linear import Blank, Total
@@ -27,10 +28,14 @@ from fpar.distributed._messages import dense_strides
 from fpar.distributed._rounds import Round
 from fpar.distributed._wire import REDUCIBLE
 
-BUCKET_BYTES = 1 << 22  # A leaf of this size goes alone, and is summed where it lies.
 _ALIGNMENT = 64
 _PLANS = 16
 _START = Header("the sum of the gradients")
+
+
+def bucket_bytes(processes: int) -> int:
+    """A ring cuts a bucket into a piece for each process. A leaf this large is summed in place."""
+    return min(processes << 21, 1 << 26)
 
 
 class BucketSum:
@@ -42,7 +47,7 @@ class BucketSum:
         self._arrivals: list[int] = []
         self._waiting: list[list[int]] = []
         self._sent: list[tuple[list[int], list[Tensor], Any]] = []
-        self._used: list[int] = []
+        self._unused: list[int] = []  # Those for which zeros were sent.
         self._round: Round | None = None
 
     def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
@@ -69,21 +74,22 @@ class BucketSum:
             for hook in hooks:
                 hook.remove()
         self._late = take_gradients(leaves)
-        self._flush()
+        with span("wait", _START.action, lane):
+            self._flush()
 
     def result(self) -> list[Tensor | None]:
         late, link = self._late, self._link
         for i, grad in self._early.items():
             late[i] = grad if late[i] is None else add(late[i], grad)
-        ours = [self._used, any(grad is not None for grad in late)]
-        used, more = zip(*self._wire.share(_START, ours))
+        ours = [self._unused, any(grad is not None for grad in late)]
+        unused, more = zip(*self._wire.share(_START, ours))
         sums: list[Any] = [None] * len(late)
-        anywhere = set().union(*used)
+        nowhere = set.intersection(*map(set, unused))
         with link.committed():
             for bucket, grads, work in self._sent:
                 link.finish(work, self._wire.channel.caller)
                 for i, grad in zip(bucket, grads):
-                    sums[i] = grad if i in anywhere else None
+                    sums[i] = None if i in nowhere else grad
         if any(more):
             (rest,) = self._total.of_gradients([late], [list(map(Blank.of, self._leaves))], 1)
             sums = [b if a is None else a if b is None else add(a, b) for a, b in zip(sums, rest)]
@@ -92,14 +98,15 @@ class BucketSum:
 
     def _buckets(self) -> Iterator[list[int]]:
         filling: dict[torch.dtype, tuple[list[int], int]] = {}
+        limit = bucket_bytes(self._link.size)
         for i in self._plan:
             leaf = self._leaves[i]
-            if leaf.nbytes >= BUCKET_BYTES:
+            if leaf.nbytes >= limit:
                 yield [i]
                 continue
             bucket, size = filling.pop(leaf.dtype, ([], 0))
             bucket.append(i)
-            if size + leaf.nbytes >= BUCKET_BYTES:
+            if size + leaf.nbytes >= limit:
                 yield bucket
             else:
                 filling[leaf.dtype] = bucket, size + leaf.nbytes
@@ -142,13 +149,14 @@ class BucketSum:
     def _pack(self, bucket: list[int]) -> tuple[Tensor, list[Tensor]]:
         """A flat tensor of the bucket's gradients, and each as a tensor on its memory."""
         grads: list[Any] = [self._early.pop(i, None) for i in bucket]
-        self._used += [i for i, grad in zip(bucket, grads) if grad is not None]
+        self._unused += [i for i, grad in zip(bucket, grads) if grad is None]
         only, leaves = grads[0], [self._leaves[i] for i in bucket]
         alone = len(bucket) == 1 and only is not None and only.device == self._link.device
         if alone and only.stride() == self._strides[bucket[0]] and owns_memory(only):
             return only.as_strided([only.numel()], [1]), [only]
         step = _ALIGNMENT // leaves[0].itemsize
-        *offsets, size = accumulate((-(-leaf.numel() // step) * step for leaf in leaves), initial=0)
+        offsets = list(accumulate((-(-x.numel() // step) * step for x in leaves[:-1]), initial=0))
+        size = offsets[-1] + leaves[-1].numel()
         flat = torch.empty(size, dtype=leaves[0].dtype, device=self._link.device)
         storage, places = flat.untyped_storage(), []
         for i, leaf, grad, offset in zip(bucket, leaves, grads, offsets):

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fpar._torch.transforms import untransformed
 from fpar._trees.containers import Container, open_container
 from fpar._trees.leaves import holds_tensors, is_array
 from fpar._trees.structure import MAX_DEPTH
@@ -42,8 +43,8 @@ def loaded_class(name: str) -> Any:
     return found if isinstance(found, type) else None
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def torch_name(constant: torch.dtype | torch.layout) -> str:
+    return str(constant).removeprefix("torch.")
 
 
 def torch_constant(name: str) -> Any:
@@ -68,7 +69,7 @@ class Encoder:
         each = lambda values: [self(value, depth + 1) for value in values]
         if isinstance(node, Tensor):
             number, _ = self._tensors.setdefault(id(node), (len(self._tensors), node))
-            return ["tensor", number, dtype_name(node.dtype), _shape(node)]
+            return ["tensor", number, torch_name(node.dtype), _shape(node), torch_name(node.layout)]
         if _ITERABLE.get(cls.__name__) is cls:
             return ["items", cls.__name__, each(node)]
         if cls is PackedSequence:
@@ -91,7 +92,7 @@ def _encode_leaf(leaf: Any) -> Any:
     if cls is complex:
         return ["complex", leaf.real, leaf.imag]
     if cls is torch.dtype:
-        return ["dtype", dtype_name(leaf)]
+        return ["dtype", torch_name(leaf)]
     if cls is torch.device:
         return ["device", str(leaf)]
     if isinstance(leaf, pathlib.PurePath):
@@ -122,12 +123,14 @@ class Decoder:
             return data
         return getattr(self, f"_read_{data[0]}")(own, *data[1:])
 
-    def _read_tensor(self, own: Any, number: int, name: str, shape: list[int]) -> Tensor:
+    def _read_tensor(
+        self, own: Any, number: int, name: str, shape: list[int], layout: str
+    ) -> Tensor:
         if number not in self._tensors:
             dtype = torch_constant(name)
             fits = isinstance(own, Tensor) and own.dtype == dtype and _shape(own) == shape
             if not (self._mimic and fits):
-                own = torch.empty(shape, dtype=dtype, device="meta")
+                own = _stand_in(shape, dtype, torch_constant(layout))
             self._tensors[number] = own
         return self._tensors[number]
 
@@ -213,6 +216,21 @@ class Decoder:
             "open, and that is not the same in every process. Only tensors, arrays, text, numbers "
             'and containers of them can travel: use those, or leave it where it is with "keep".'
         )
+
+
+class _Sparse(Tensor):
+    """It only says which layout it has: not all of them can be made on the meta device."""
+
+    layout: Any = None
+
+
+def _stand_in(shape: list[int], dtype: torch.dtype, layout: torch.layout) -> Tensor:
+    with untransformed():
+        tensor = torch.empty(shape, dtype=dtype, device="meta")
+        if layout != torch.strided:
+            tensor = sparse = tensor.as_subclass(_Sparse)
+            sparse.layout = layout
+    return tensor
 
 
 def _shape(tensor: Tensor) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpar._torch.context import autocast_off
 from fpar._torch.transforms import untransformed
 from fpar._trees.leaves import is_array, is_number, is_sequence
 from fpar._trees.split import Argument
@@ -48,7 +49,7 @@ def checksums(tensors: list[Tensor]) -> list[int]:
     """A checksum of a sample of each tensor, at the cost of one copy from each device."""
     results = [0] * len(tensors)
     alike: dict[Any, dict[int, Tensor]] = {}
-    with untransformed(), torch.no_grad():
+    with untransformed(), torch.no_grad(), autocast_off():
         for i, tensor in enumerate(tensors):
             if (sample := _sample(torch.func.debug_unwrap(tensor))) is not None:
                 alike.setdefault((sample.dtype, sample.device), {})[i] = sample

@@ -57,7 +57,7 @@ def init(
     backend = backend or (link.backend if link else _default_backend())
     if not dist.is_backend_available(backend):
         raise ValueError(f'init: backend is {backend!r:.60}, which this torch lacks. Try "gloo".')
-    healthy = link is not None and link.broken is None and link.departure() is None
+    healthy = link is not None and link.broken is None and not link.departure()
     if link is None or not healthy or (link.backend, link.timeout) != (backend, seconds):
         shutdown()
         _join(backend, seconds)

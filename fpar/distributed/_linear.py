@@ -21,6 +21,7 @@ from torch import Tensor
 
 from fpar._group import Header
 from fpar._torch import transforms
+from fpar._torch.context import autocast_off
 from fpar._torch.graph import link
 from fpar._torch.here import here
 from fpar._torch.linear import Columns, Linear, apply, requiring_grad, track, with_tangent
@@ -66,12 +67,13 @@ class Move(Linear):
 
     from_whole = False
     to_whole = False
+    label = ""  # What tells its backward from that of others like it in the same call.
 
     def __init__(self, wire: Wire, ties: Ties, header: Header) -> None:
         self.wire, self.ties, self.header = wire, ties, header
 
-    def partner(self) -> Move:
-        """The transpose."""
+    def partner(self) -> Move | None:
+        """The transpose, or None if that is zero."""
         raise NotImplementedError
 
     def send(self, columns: Columns, flags: list[bool]) -> tuple[Columns, list[bool]]:
@@ -88,7 +90,7 @@ class Move(Linear):
 
     def plain(self, columns: Columns) -> Columns:
         tracked = requiring_grad(columns)
-        with torch.no_grad():
+        with torch.no_grad(), autocast_off():
             outputs, tracked = self.send(columns, tracked)
         return track(self, columns, outputs, tracked) if any(tracked) else outputs
 
@@ -107,8 +109,9 @@ class Move(Linear):
         def backward(grads: Sequence[Any]) -> list[Any]:
             if self.ties.tokens:  # The lane's own backward, which frees what is behind this.
                 self.ties.tokens.pop(key, None)
-            op = self.partner()
-            op.header = self._named("the backward of {}")
+            if (op := self.partner()) is None:
+                return [None] * len(devices) + unused
+            op.label, op.header = "", self._named("the backward of {}" + self.label)
             columns = [list(grads[i : i + width]) for i in range(0, len(grads) - 1, width)]
             found = chain(*op.of_gradients(columns, blanks, len(devices) // width))
             return [g if g is None else g.to(device) for g, device in zip(found, devices)] + unused
@@ -189,7 +192,7 @@ class Take(Move):
     def run(self, columns: Columns) -> Columns:
         return [_aliases(columns[self.wire.lane])]
 
-    def partner(self) -> Move:
+    def partner(self) -> Move | None:
         return Collect(self.wire, self.ties, self.header)
 
 
@@ -205,6 +208,20 @@ class Collect(Move):
 
     def partner(self) -> Move:
         return Take(self.wire, self.ties, self.header)
+
+
+class Lend(Collect):
+    """`Collect` for shadows. Only they use the result, so no backward of it may send anything."""
+
+    def partner(self) -> Move:
+        return _GiveBack(self.wire, self.ties, self.header)
+
+
+class _GiveBack(Take):
+    """A shadow's own column, which it did not use: zeros that keep its graph in one piece."""
+
+    def partner(self) -> None:
+        return None
 
 
 class Exchange(Move):

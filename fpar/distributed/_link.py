@@ -114,7 +114,7 @@ class Link:
             self._end(f"! {reason}", reason)
             raise
 
-    def departure(self, finished_too: bool = True) -> str | None:
+    def departure(self, finished_too: bool = False) -> str | None:
         """Why another process has left. One that did its part of every operation may not count."""
         for inbox in self._farewells.values():
             if inbox[-1]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar.distributed._codec import dtype_name, torch_constant
+from fpar.distributed._codec import torch_constant, torch_name
 
 _ALIGNMENT = 16  # The widest element.
 Spec = list[Any]  # JSON: the layout, then [dtype, shape, strides] or [shape, parts' specs].
@@ -29,10 +29,10 @@ class Message:
                 "quantized or MKL-DNN ones. Convert it first."
             )
         if tensor.layout != torch.strided:
-            layout = str(tensor.layout).removeprefix("torch.")
+            layout = torch_name(tensor.layout)
             return [layout, list(tensor.shape), list(map(self._add, _components(tensor)))]
         strides = None if tensor.is_contiguous() else dense_strides(tensor)
-        spec = ["strided", dtype_name(tensor.dtype), list(tensor.shape), strides]
+        spec = ["strided", torch_name(tensor.dtype), list(tensor.shape), strides]
         self._parts.append((tensor, spec))
         return spec
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from fpar._torch.linear import Columns, apply
 from fpar._torch.random import Seeds
 from fpar._torch.transforms import untransformed
 from fpar.distributed._codec import OWN, Decoder, Encoder
-from fpar.distributed._linear import Exchange, Sum, Ties
+from fpar.distributed._linear import Exchange, Move, Sum, Ties
 from fpar.distributed._rounds import RETURN
 from fpar.distributed._wire import Wire
 
@@ -34,8 +33,7 @@ class ProcessPeers:
             return share_tree(self._wire, header, value, header.action)
 
     def sum(self, lane: Lane, header: Header, tensors: list[Tensor]) -> list[Tensor]:
-        with _collective(lane, header):
-            return apply(Sum(self._wire, self._ties, header), [tensors])[0]
+        return _run(Sum(self._wire, self._ties, header), lane, [tensors])[0]
 
     def exchange(
         self,
@@ -45,8 +43,7 @@ class ProcessPeers:
         to: Sequence[int],
         senders: Sequence[int],
     ) -> Columns:
-        with _collective(lane, header):
-            return apply(Exchange(self._wire, self._ties, header, to, senders), columns)
+        return _run(Exchange(self._wire, self._ties, header, to, senders), lane, columns)
 
     def leave(self, lane: Lane, error: BaseException | None) -> None:
         self.used_buffers = bool(lane.call.ledger.entries)
@@ -73,11 +70,11 @@ def share_tree(wire: Wire, header: Header, own: Any, name: str, sent: Any = OWN)
     ]
 
 
-@contextmanager
-def _collective(lane: Lane, header: Header) -> Iterator[None]:
+def _run(op: Move, lane: Lane, columns: Columns) -> Columns:
     lane.collectives += 1
-    with span("wait", header.action, lane):
-        yield
+    op.label = f" (collective {lane.collectives} of the call)"
+    with span("wait", op.header.action, lane):
+        return apply(op, columns)
 
 
 def _random_state() -> Tensor:

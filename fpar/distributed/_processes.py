@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any
@@ -16,7 +17,7 @@ from fpar._devices import JobDevices, Streams
 from fpar._group import GradientSum, Group, Header, Parts, Peers
 from fpar._shards import entries, make_shards
 from fpar._torch.linear import Columns, apply
-from fpar._transfer import move
+from fpar._transfer import fan_out, move
 from fpar._trees.mapping import Tensors, tree_leaves
 from fpar._trees.split import Argument
 from fpar._trees.structure import Prefix, flatten
@@ -24,7 +25,7 @@ from fpar.distributed import _fingerprint as fingerprint
 from fpar.distributed._buckets import BucketSum
 from fpar.distributed._closures import Boundary
 from fpar.distributed._codec import OWN, Decoder, Encoder
-from fpar.distributed._linear import Broadcast, Collect, Spread, Take, Ties, Total
+from fpar.distributed._linear import Broadcast, Collect, Lend, Spread, Take, Ties, Total
 from fpar.distributed._link import Link
 from fpar.distributed._peers import ProcessPeers, share_tree
 from fpar.distributed._rounds import RETURN, Channel
@@ -81,7 +82,7 @@ class _Call:
         self.channel.claims += fingerprint.claims(arguments, values=caller != "replicate")
         self.ties, self.boundary = Ties(), Boundary(caller)
         self.peers: ProcessPeers | None = None  # Those of a map.
-        self.entered = 0
+        self.entered, self.moves = 0, itertools.count(1)
 
 
 class Processes(Group):
@@ -158,7 +159,7 @@ class Processes(Group):
         return super().reclaim(lane, tree)
 
     def spread(self, tensors: list[Tensor], *, copy: bool = False, guard: bool = False) -> Parts:
-        tensors = move(tensors, self._place, copy=copy, guard=guard)
+        (tensors,) = fan_out(tensors, [self._place], copy=copy, guard=guard)
         kind = Broadcast if self.caller == "replicate" else Spread
         if tensors:
             with streams.on(self._place):
@@ -183,7 +184,7 @@ class Processes(Group):
         return self._collect(parts[self._lane], device)
 
     def _collect(self, own: list[Tensor], device: torch.device, only: int | None = None) -> Columns:
-        op = self._move(Collect, "gathering")
+        op = self._move(Collect if only is None else Lend, "gathering")
         layout = _Layout(self._wire.share(op.header, _inexact(own)))
         if not layout.width:
             return [[] for _ in self.devices]
@@ -235,7 +236,9 @@ class Processes(Group):
         return BucketSum(self._move(Total, "summing the gradients"))
 
     def _move(self, kind: Any, action: str) -> Any:
-        return kind(self._wire, self._call.ties, Header(action))
+        op = kind(self._wire, self._call.ties, Header(action))
+        op.label = f" (move {next(self._call.moves)} of the call)"
+        return op
 
     def _at_home(self, tensors: list[Tensor]) -> list[Tensor]:
         return move(tensors, streams.current(self.home), self._place)

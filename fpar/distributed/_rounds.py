@@ -12,7 +12,7 @@ import struct
 import zlib
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -31,6 +31,19 @@ _SAME_CALLS = "Every process must make the same calls in the same order, in back
 Claim = tuple[str, str]  # Something that must be alike in all processes, and how it is here.
 
 
+class _Intent(NamedTuple):
+    """What a row's digest stands for. It is sent in full only if the digests differ."""
+
+    caller: str
+    began: int
+    action: str
+    leaves: list[list[Any]]
+    claims: list[Any]
+
+    def header(self) -> Header:
+        return Header(self.action, tuple(map(tuple, self.leaves)))
+
+
 class Channel:
     """The rounds of one call and its backward.
 
@@ -42,6 +55,7 @@ class Channel:
 
     def __init__(self, link: Link, caller: str) -> None:
         self.link, self.caller = link, caller
+        self.began = link.operations  # It tells this call's backward from another's.
         self.claims: list[Claim] = [("the call", caller)]
         self.failure: Callable[[], BaseException] | None = None
         self.before_round: Callable[[], None] | None = None
@@ -96,7 +110,8 @@ class Round:
         kind: int,
     ) -> None:
         self._channel, self._link, self._payloads = channel, channel.link, payloads
-        self._what = [channel.caller, header.action, list(map(_plain_leaf, header.leaves)), claims]
+        leaves = list(map(_plain_leaf, header.leaves))
+        self._what = _Intent(channel.caller, channel.began, header.action, leaves, claims)
         self._name = channel.caller
         digest = hashlib.blake2b(repr(self._what).encode(), digest_size=8).digest()
         more = any(len(payload) > _ROOM for payload in payloads)
@@ -123,7 +138,7 @@ class Round:
         if len(set(digests)) > 1:
             other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
             details = Channel(link, "comparing").tell(RETURN, self._what)
-            raise self._fail(_mismatch(details[0], other, details[other]))
+            raise self._fail(_mismatch(_Intent(*details[0]), other, _Intent(*details[other])))
         if any(more):
             return list(map(_loads, self._in_full(lengths)))
         return [_loads(self._inline(rank)) for rank in range(link.size)]
@@ -190,17 +205,18 @@ def _echo(
     return build
 
 
-def _mismatch(first: list[Any], rank: int, other: list[Any]) -> Callable[[], BaseException]:
-    (caller, *_, our_claims), (their_caller, *_, their_claims) = first, other
-    ours, theirs = (Header(side[1], tuple(map(tuple, side[2]))) for side in (first, other))
-    if caller == their_caller and our_claims and their_claims:
-        for a, b in zip_longest(our_claims, their_claims, fillvalue=["", ""]):
+def _mismatch(first: _Intent, rank: int, other: _Intent) -> Callable[[], BaseException]:
+    caller, ours, theirs = first.caller, first.header(), other.header()
+    same_call = (caller, first.began) == (other.caller, other.began)
+    if same_call:
+        for a, b in zip_longest(first.claims, other.claims, fillvalue=["", ""]):
             if a != b and (ours == theirs or a[0] == b[0]):
                 return lambda: ValueError(_unlike(caller, a, rank, b))
-    if caller != their_caller or bool(our_claims) != bool(their_claims):
+    if not same_call:
+        another = "another call of " if caller == other.caller else ""
         message = (
             f"{caller}: process 0 is in {_doing(caller, ours)}, but process {rank} is in "
-            f"{_doing(their_caller, theirs)}. {_SAME_CALLS}"
+            f"{another}{_doing(other.caller, theirs)}. {_SAME_CALLS}"
         )
     elif RETURN in (ours, theirs):
         sides = (rank, theirs, 0) if ours == RETURN else (0, ours, rank)
@@ -211,7 +227,7 @@ def _mismatch(first: list[Any], rank: int, other: list[Any]) -> Callable[[], Bas
 
 
 def _doing(caller: str, header: Header) -> str:
-    return caller if header == RETURN else f"{caller}, at {header.action}"
+    return caller if header == RETURN else f"{caller} (at {header.action})"
 
 
 def _unlike(caller: str, ours: list[str], rank: int, theirs: list[str]) -> str:

@@ -1,6 +1,7 @@
 """The contract suite runs on every kind of lane that this process can have.
 
-Each test takes `lanes`, three of them, and compares with the unsplit call on the CPU.
+Each test takes `lanes`, three of them, and compares with the unsplit call on the CPU. With
+`--backend=gloo` they are three processes, and tests marked `one_process` are left out.
 """
 
 import contextlib
@@ -34,13 +35,27 @@ def pytest_generate_tests(metafunc):
         kinds = ON_ACCELERATOR if torch.accelerator.is_available() else []
         if metafunc.config.getoption("--backend") == "native":
             kinds = ["cpu", *kinds]
+        if metafunc.config.getoption("--backend") == "gloo":
+            kinds = ["gloo"]
         metafunc.parametrize("lanes", kinds, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--backend") == "gloo":
+        in_job = lambda item: {"lanes", "job"} & set(item.fixturenames)
+        wanted = lambda item: in_job(item) and "one_process" not in item.keywords
+        config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+        items[:] = filter(wanted, items)
 
 
 @pytest.fixture
 def lanes(request):
     if request.param == "cpu":
         yield Lanes(fpar.devices("cpu", 3))
+        return
+    if request.param == "gloo":
+        yield Lanes(fpar.distributed.init(backend="gloo", timeout=20))
+        torch.distributed.barrier()  # A test that fails in one process must not upset the next.
         return
     cards = fpar.devices()
     a, b, c, d = (cards[i % len(cards)] for i in range(4))

@@ -63,7 +63,9 @@ def test_a_lane_of_weight_zero_adds_nothing_though_its_mean_is_nan(
     w, batch = randn(3), Batch(randn(8, 3), torch.tensor([1.0, 0, 1, 0, 0, 0, 1, 1]).double())
     options = {"weight": lambda shard: shard.y.sum(), **lanes.options}
     expected = grad_and_value(masked)(w, batch)
-    step = fpar.grad_and_value(masked, micro_batch=micro_batch, create_graph=create_graph, **options)
+    step = fpar.grad_and_value(
+        masked, micro_batch=micro_batch, create_graph=create_graph, **options
+    )
     same(step(*lanes.put((w, batch))), expected)
     mapped = lambda w, batch: fpar.data_parallel(masked, w, batch, out_dims="mean", **options)
     same(grad_and_value(mapped)(*lanes.put((w, batch))), expected)
@@ -124,8 +126,9 @@ def test_resident_params_get_the_whole_gradient_on_every_device(lanes, rows):
     same(fpar.gather(resident, dim="stack"), fpar.tree_map(lambda p: torch.stack([p] * 3), params))
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("passed", [False, True])
-def test_batch_norm_statistics_get_the_row_weighted_mean(lanes, passed):
+def test_batch_norm_statistics_get_the_row_weighted_mean(lanes, passed, create_graph):
     model = nn.BatchNorm1d(2).double().to(lanes.home)
     x = randn(8, 2)
 
@@ -133,6 +136,7 @@ def test_batch_norm_statistics_get_the_row_weighted_mean(lanes, passed):
         return F.relu(functional_call(model, (params, buffers), x)).mean()
 
     buffers = dict(model.named_buffers()) if passed else {}
-    fpar.grad_and_value(fn, **lanes.options)(dict(model.named_parameters()), lanes.put(x), buffers)
+    step = fpar.grad_and_value(fn, create_graph=create_graph, **lanes.options)
+    step(dict(model.named_parameters()), lanes.put(x), buffers)
     same(model.running_mean, 0.1 * x.mean(0))
     assert model.num_batches_tracked.item() == 1

@@ -1,0 +1,76 @@
+"""Starting a job, and losing a part of it. The tests in `in_job` cover what happens inside one."""
+
+import json
+import sys
+
+import psutil
+import pytest
+import torch
+
+import fpar
+from tests.distributed.jobs import output_of, read_until, running, torchrun
+from tests.helpers import same
+from tests.pages import ROOT, code_of
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback")
+
+
+def test_with_no_job_the_same_calls_use_this_machine():
+    assert fpar.distributed.init(timeout=5) == fpar.devices()
+    assert (fpar.distributed.process_index(), fpar.distributed.process_count()) == (0, 1)
+    x = torch.arange(10).view(2, 5)
+    shards = fpar.distributed.local(x, dim=1)
+    assert shards.devices == fpar.devices()
+    same(fpar.gather(shards, dim=1), x)
+    fpar.distributed.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"timeout": 0}, ValueError),
+        ({"timeout": float("nan")}, ValueError),
+        ({"timeout": "5"}, TypeError),
+        ({"backend": 1}, TypeError),
+    ],
+)
+def test_bad_options_are_refused(options, error):
+    with pytest.raises(error, match=f"init: {next(iter(options))}"):
+        fpar.distributed.init(**options)
+
+
+def test_a_lost_process_is_named_in_every_other_within_five_seconds(tmp_path):
+    ways = {"forward": "died", "backward": "died", "outside": "has left the job"}
+    with running([sys.executable, "-m", "tests.distributed.losses", tmp_path, *ways]) as job:
+        output_of(job)
+    for how, expected in ways.items():
+        for rank in 0, 1, 3:
+            message, seconds, intact = json.loads((tmp_path / how / f"{rank}.json").read_text())
+            assert message.startswith(f"grad_and_value: process 2 {expected}"), (how, message)
+            assert seconds < 5 and intact
+
+
+def test_the_page_gives_one_answer_under_python_and_torchrun(tmp_path):
+    blocks = code_of(ROOT / "docs/distributed.md")
+    script, launched = blocks.split("def experiment", 1)
+    (path := tmp_path / "train.py").write_text(script)
+    with running(torchrun("--nproc-per-node=3", path)) as job:
+        together = [line for line in output_of(job).splitlines() if line.startswith("loss")]
+    path.write_text(f"{script}def experiment{launched}")
+    with running([sys.executable, path]) as alone:
+        lines = output_of(alone).splitlines()
+    assert len(together) == 2 and together == [line for line in lines if line.startswith("loss")]
+    assert "[(0, 45), (1, 45)]" in lines
+
+
+@pytest.mark.timeout(300)
+def test_a_killed_run_resumes_and_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+    example = "--nproc-per-node=2", "--max-restarts=2", ROOT / "docs/examples/resume.py"
+    with running(torchrun(*example, tmp_path / "unbroken")) as job:
+        assert "resumed" not in output_of(job)
+    with running(torchrun(*example, tmp_path / "broken")) as job:
+        read_until(job, "saved step 40")
+        psutil.Process(job.pid).children()[-1].kill()
+        assert "resumed after step" in output_of(job)
+    unbroken, broken = (torch.load(tmp_path / run / "final.pt") for run in ("unbroken", "broken"))
+    same(broken, unbroken, atol=0, rtol=0)
