@@ -27,7 +27,7 @@ def activities(trace, row):
 
 def test_timeline_shows_moving_computing_and_waiting():
     def late_last(x):
-        time.sleep(0.2 * (fpar.axis_index() == 2))
+        time.sleep(0.5 * (fpar.axis_index() == 2))
         return fpar.psum(x.sum())
 
     with fpar.trace() as t:
