@@ -359,6 +359,12 @@ def test_sync_batch_norm_entered_in_compiled_code():
     same(fpar.spmd(block, devices=CPUS)(x), normalise(x.sin()))
 
 
+def test_sync_batch_norm_of_torchs_own_synchronised_layer():
+    model, x = nn.SyncBatchNorm(2).double(), randn(7, 2)
+    with fpar.sync_batch_norm():
+        same(fpar.data_parallel(fpar.functional(model), {}, x, CPUS), normalise(x))
+
+
 def test_sync_batch_norm_of_an_exported_model():
     model, x = nn.BatchNorm1d(2, track_running_stats=False).double(), randn(6, 2)
     exported = torch.export.export(model, (x[:2],)).module()

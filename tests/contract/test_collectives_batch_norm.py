@@ -20,7 +20,6 @@ LAYERS = {
     "no affine": (lambda: nn.BatchNorm1d(2, affine=False), (2,)),
     "no statistics": (lambda: nn.BatchNorm1d(2, track_running_stats=False).eval(), (2,)),
     "evaluation": (lambda: nn.BatchNorm1d(2).eval(), (2,)),
-    "SyncBatchNorm": (lambda: nn.SyncBatchNorm(2), (2,)),
 }
 
 

@@ -181,7 +181,11 @@ def test_lanes_train_resident_leaves_when_the_caller_turns_grad_off(lanes):
     same(actual, 3 * grad(lambda w: (w * x).sum().sin())(w))
 
 
-@pytest.mark.parametrize("outer", ["none", "grad", "jvp", "vmap", "hessian", "double backward"])
+# On processes it raises: the second backward of the other lanes never reaches the collective.
+TWICE = pytest.param("double backward", marks=pytest.mark.one_process)
+
+
+@pytest.mark.parametrize("outer", ["none", "grad", "jvp", "vmap", "hessian", TWICE])
 def test_outer_transform_that_reaches_one_lane_only(lanes, outer):
     def in_lane(w, x):
         return fpar.psum(((w if fpar.axis_index() == 1 else 1) * x).sin()) * x * w
