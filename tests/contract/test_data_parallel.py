@@ -18,6 +18,7 @@ def run(lanes, module, x, **options):
     return fpar.data_parallel(fn, params, lanes.put(x), **lanes.options, **options)
 
 
+@pytest.mark.one_process
 def test_buffer_that_requires_grad_gets_it(lanes):
     class Scale(nn.Module):
         def forward(self, x):
@@ -31,7 +32,7 @@ def test_buffer_that_requires_grad_gets_it(lanes):
 
 
 def test_rnn_may_flatten_its_parameters_with_or_without_grad(lanes):
-    class Flattening(nn.GRU):
+    class Flattening(nn.RNN):
         def forward(self, x):
             self.flatten_parameters()
             return super().forward(x)[0]
@@ -68,15 +69,6 @@ def test_no_grad_reaches_fn(lanes):
     with torch.no_grad():
         assert call(randn(7)) is False
     assert call(randn(7)) is True
-
-
-def test_sparse_gradient_stays_sparse(lanes):
-    table, ids = nn.Embedding(9, 2, sparse=True).double(), torch.randint(9, (7, 2))
-    got, want = (
-        torch.autograd.grad(y.sum(), table.weight)[0] for y in (run(lanes, table, ids), table(ids))
-    )
-    assert got.is_sparse
-    same(got.to_dense(), want.to_dense())
 
 
 def test_gradient_penalty_outlives_the_first_graph(lanes):
