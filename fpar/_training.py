@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ def grad_and_value(
     (tensor(2.), tensor(4.))
 
     Gradients sit where `params` do, and resident `params` get the whole gradient on every device.
-    Results are detached, unless `create_graph` is set or a `torch.func` transform encloses the call.
+    Results are detached, unless `create_graph` is set or a `torch.func` transform is active.
 
     Args:
         fn: Called as `fn(params, shard, *rest)`, and returns the loss of its rows. `rest` is for
@@ -151,7 +151,7 @@ class _Step:
             with span("move", "reduce"):
                 grads = summed.result() if summed else _sum_kept(group, tapes)
                 losses = {lane: [tape.loss] for lane, tape in tapes.items()}
-                (value,) = group.total(losses, group.home)
+                value: Any = group.total(losses, group.home)[0]
                 if self.has_aux:
                     rules = Rules(self.aux_dims, None, lambda: lane_shares, stack_scalars=False)
                     value = value, join(group, results, "aux", rules, group.home)
@@ -164,8 +164,8 @@ class _Step:
         shards = {i: self.cut(call, i, rows[i]) for i in group.places}
         weights = None
         if self.weight is not None:
-            pieces = {i: [(shard,) for shard in own] for i, own in shards.items()}
-            weights = sum(weigh(group, self.weight, pieces), [])  # type: ignore[arg-type]
+            pieces: Any = {i: [(shard,) for shard in own] for i, own in shards.items()}
+            weights = list(chain(*weigh(group, self.weight, pieces)))
         sizes = [size for own in rows for size in own]
         flat = iter(shares(weights, sizes, [1] * len(sizes)))
         parts = [list(islice(flat, len(own))) for own in rows]
@@ -209,7 +209,9 @@ class _Step:
     def place(self, grads: list[Any], tape: Tape, params: Argument, group: Group) -> Any:
         """The tree of gradients, with each where its parameter is."""
         found = iter(grads)
-        leaves = [next(found) if isinstance(leaf, Tensor) else None for leaf in tape.leaves]
+        leaves: list[Any] = [
+            next(found) if isinstance(leaf, Tensor) else None for leaf in tape.leaves
+        ]
         if self.materialize:
             for i, (grad, leaf) in enumerate(zip(leaves, tape.leaves)):
                 if grad is None and isinstance(leaf, Tensor):

@@ -73,7 +73,7 @@ class BucketSum:
         finally:
             for hook in hooks:
                 hook.remove()
-        self._late = take_gradients(leaves)
+        self._late: list[Any] = take_gradients(leaves)
         with span("wait", _START.action, lane):
             self._flush()
 

@@ -218,19 +218,16 @@ class Decoder:
         )
 
 
-class _Sparse(Tensor):
-    """It only says which layout it has: not all of them can be made on the meta device."""
-
-    layout: Any = None
-
-
 def _stand_in(shape: list[int], dtype: torch.dtype, layout: torch.layout) -> Tensor:
     with untransformed():
-        tensor = torch.empty(shape, dtype=dtype, device="meta")
-        if layout != torch.strided:
-            tensor = sparse = tensor.as_subclass(_Sparse)
-            sparse.layout = layout
-    return tensor
+        if layout in (torch.strided, torch.sparse_coo):
+            return torch.empty(shape, dtype=dtype, layout=layout, device="meta")
+        indices = torch.empty(0, dtype=torch.long, device="meta")
+        blocks = [1, 1] if layout in (torch.sparse_bsr, torch.sparse_bsc) else []
+        values = torch.empty([0, *blocks], dtype=dtype, device="meta")
+        return torch.sparse_compressed_tensor(
+            indices, indices, values, shape, layout=layout, device="meta", check_invariants=False
+        )
 
 
 def _shape(tensor: Tensor) -> list[int]:

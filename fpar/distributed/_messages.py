@@ -54,12 +54,15 @@ def read(specs: Sequence[Spec], buffer: Tensor) -> Iterator[Tensor]:
         if spec[0] == "strided":
             yield slots.next(spec)
             continue
-        layout, shape, parts = torch_constant(spec[0]), spec[1], map(slots.next, spec[2])
+        layout, shape = torch_constant(spec[0]), spec[1]
+        *indices, values = map(slots.next, spec[2])
+        options: Any = {"device": buffer.device, "check_invariants": False}
         if layout == torch.sparse_coo:
-            yield torch.sparse_coo_tensor(*parts, shape, check_invariants=False, is_coalesced=True)
+            yield torch.sparse_coo_tensor(indices[0], values, shape, is_coalesced=True, **options)
         else:
+            compressed, plain = indices
             yield torch.sparse_compressed_tensor(
-                *parts, shape, layout=layout, device=buffer.device, check_invariants=False
+                compressed, plain, values, shape, layout=layout, **options
             )
 
 

@@ -56,7 +56,7 @@ def test_the_first_cause_is_raised_with_its_type_and_traceback():
     def divide(x):
         return x * (1 / (1 - process_index()))
 
-    with pytest.raises(ZeroDivisionError, match="^division by zero") as caught:
+    with pytest.raises(ZeroDivisionError, match=r"^division by zero") as caught:
         launch(lambda: fpar.spmd(divide)(torch.ones(2)), processes=2)
     assert "raised in process 1" in caught.value.__notes__[-1]
     assert "in divide" in caught.value.__notes__[-1]

@@ -80,6 +80,7 @@ def test_memory_format_and_layout_survive(job):
     images = randn(5, 3, 2, 2).contiguous(memory_format=torch.channels_last)
     sparse = randn(5, 4).relu()
     tree = images, sparse.to_sparse(), sparse.to_sparse_csr(), randn(5).cdouble().conj()
+    tree += (sparse.to_sparse_bsc((1, 2)),)
     found = fpar.gather(fpar.scatter(tree))
     same(found, tree)
     assert found[0].is_contiguous(memory_format=torch.channels_last)
