@@ -97,6 +97,8 @@ class Ledger:
         shared = shared or id(base) in origins
         if self.parent is not None:  # Other lanes of the enclosing call may be using it too.
             target = unwrapped(self.parent.adopt([target], [shared], [training])[0])
+            if target.device == self.parent.device:  # That copy is ready on the parent's stream.
+                streams.hand_over([target], self.parent.place, streams.current(target.device))
         here = target.device == lane.device
         if here and len(self.group.devices) == 1 and not own:
             self.exempt.add(id(target))
