@@ -147,6 +147,12 @@ def test_jagged_batch_is_split_by_row(rows):
     same(*(torch.autograd.grad(y.values().sin().sum(), w) for y in outputs))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_strided_nested_batch_may_leave_a_shard_empty():
+    each = [randn(1, 2), randn(3, 2)]
+    same(list(round_trip(torch.nested.nested_tensor(each)).unbind()), each)
+
+
 @pytest.mark.parametrize("rows", [2, 4, 7])
 @pytest.mark.parametrize("form", [torch.channels_last, torch.channels_last_3d])
 def test_memory_format_survives(form, rows):

@@ -95,7 +95,8 @@ def the_same(values: Sequence[Any], site: Site) -> Any:
 
 def _kind(value: Any, layouts: bool) -> Any:
     if isinstance(value, Tensor):
-        return value.dtype, value.ndim, layouts and value.layout
+        rank = None if value.is_nested else value.ndim  # One with no rows does not know its rank.
+        return value.dtype, rank, layouts and value.layout
     if is_array(value):  # Strings come in many widths.
         return value.dtype.kind if value.dtype.kind in "SU" else value.dtype, value.ndim
     return type(value)
