@@ -37,7 +37,7 @@ def link(
     allowed = functorch.get_single_level_autograd_function_allowed()
     functorch.set_single_level_autograd_function_allowed(True)
     try:
-        return list(FparLink.apply(backward, outputs, *inputs))
+        return list(FparLink.apply(backward, outputs, *inputs))  # type: ignore[attr-defined]
     finally:
         functorch.set_single_level_autograd_function_allowed(allowed)
 
