@@ -78,7 +78,7 @@ class Trial:
         pick = lambda *args: like.structure.align(self.fn(*args), "one lane", "another", "")[
             position
         ]
-        options = {**self.options, "out_dims": "stack", "pad": None}
+        options: dict[str, Any] = {**self.options, "out_dims": "stack", "pad": None}
         run = lambda: data_parallel(pick, *self._fresh_arguments(), self.devices, **options)
         return _without_trace(run, self.home, 0)
 
