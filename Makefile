@@ -3,14 +3,15 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-hosts test-versions lint docs notebooks package bench
+.PHONY: demo test test-hosts test-mutations test-versions lint docs notebooks package bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/digits.py
 
-# The simulated accelerator takes over its process for good, so it gets one of its own.
+# The contract suite runs three times: here, on three processes, and on the simulated accelerator.
 test: $(VENV)/.test
 	$(BIN)/pytest -q
+	$(BIN)/pytest -q --backend=gloo tests/contract tests/distributed/in_job
 	@if command -v g++ >/dev/null; then \
 		set -x; $(BIN)/pytest -q --backend=sim tests/simulator tests/contract; \
 	else \
@@ -20,6 +21,10 @@ test: $(VENV)/.test
 # Two hosts in network namespaces. Needs root and iproute2.
 test-hosts: $(VENV)/.test
 	$(BIN)/pytest -q -m hosts
+
+# Remove each wait and record_stream in turn, and require the simulator's tests to notice.
+test-mutations: $(VENV)/.test
+	$(BIN)/python -m tests.simulator.mutations
 
 # The oldest and the newest of Python and torch. Each takes several GB.
 test-versions: $(VENV)/.dev

@@ -72,8 +72,13 @@ class Call:
 
     def __enter__(self) -> Self:
         self.group.__enter__()
-        with span("move", "scatter"):
-            deliveries = [Delivery(a, self.group, self._rows, self.active) for a in self.arguments]
+        try:
+            with span("move", "scatter"):
+                group, rows = self.group, self._rows
+                deliveries = [Delivery(a, group, rows, self.active) for a in self.arguments]
+        except BaseException as error:
+            self.group.__exit__(type(error), error, error.__traceback__)
+            raise
         self.deliveries = deliveries
         self.args = {i: [d.trees[i] for d in deliveries] for i in self.group.places}
         self.ledger = Ledger(self.group, deliveries, self.parent)

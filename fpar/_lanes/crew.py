@@ -44,7 +44,7 @@ class Crew:
         self._lock, self._finished = threading.Lock(), threading.Lock()
 
     def run(self, job: Callable[[int, bool], Any], abort: Callable[[], None]) -> None:
-        """Call `job(i, in_callers_thread)` for each lane. On an interrupt, call `abort` and raise."""
+        """Call `job(i, in_callers_thread)` for each lane, and `abort` on an interrupt."""
         team.end_if_finished()
         threads = torch.get_num_threads()
         each = max(1, threads // (self.on_cpu or self.count))

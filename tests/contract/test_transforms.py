@@ -103,4 +103,6 @@ def test_gradcheck(lanes, name):
     inputs = [lanes.put(t).requires_grad_() for t in (randn(1), randn(4, 1))]
     forward = {"check_forward_ad": True, "check_batched_forward_grad": True}
     assert gradcheck(fn, inputs, check_batched_grad=True, **forward)
-    assert gradgradcheck(fn, inputs, check_batched_grad=True, check_fwd_over_rev=True)
+    # torch's device threads add a second derivative's terms as they arrive.
+    second = {"check_fwd_over_rev": True, "nondet_tol": 1e-12}
+    assert gradgradcheck(fn, inputs, check_batched_grad=True, **second)
