@@ -62,9 +62,10 @@ def test_a_resident_leafs_gradient_may_be_freed_while_the_caller_reads_it():
 
 
 def test_what_backward_read_on_a_side_stream_may_be_overwritten_after_it():
-    x, frozen = ones(requires_grad=True), fpar.replicate(ones(), [B, B])
-    fpar.data_parallel(lambda w, x: w[0] * x, frozen, x, output_device=A).sum().backward()
-    frozen[1].zero_()
+    x, frozen = ones(requires_grad=True), fpar.Shards([ones(B)], [B])
+    options = {"output_device": A, "streams": [torch.Stream(B)]}
+    fpar.data_parallel(torch.mul, frozen, x, **options).sum().backward()
+    frozen[0].zero_()
     assert x.grad.tolist() == [1] * 4
 
 
@@ -81,13 +82,13 @@ def test_one_gradient_for_several_streams_is_not_added_to_while_another_reads_it
     assert w.grad.tolist() == [30] * 4
 
 
-def test_tangents_of_gradients_may_be_freed_while_a_side_stream_reads_them():
+def test_tangents_of_gradients_may_be_freed_while_another_stream_reads_them():
     w = ones(requires_grad=True)
-    (replica,) = fpar.parallel_apply(torch.clone, fpar.replicate(w, [B]), streams=[torch.Stream(B)])
+    (replica,) = fpar.parallel_apply(torch.neg, fpar.replicate(w, [B]), streams=[torch.Stream(B)])
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(ones(B), ones(B))
-        (grad,) = torch.autograd.grad(2 * replica, w, dual)
-        assert forward_ad.unpack_dual(grad).tangent.tolist() == [2] * 4
+        (grad,) = torch.autograd.grad(replica, w, dual)
+        assert forward_ad.unpack_dual(grad).tangent.tolist() == [-1] * 4
 
 
 @pytest.mark.parametrize("view", [torch.conj, lambda z: z.conj().imag])
