@@ -68,7 +68,7 @@ class GradientSum(Protocol):
 
 
 class Group(ABC):
-    """The lanes of one call. As a context, it orders their streams after and before the caller's."""
+    """The lanes of one call. As a context, it orders their streams within the caller's."""
 
     caller: str  # The public function, for errors.
     devices: Sequence[torch.device]
@@ -96,7 +96,7 @@ class Group(ABC):
         return self._switch_stream(lane, tree, inward=True)
 
     def reclaim(self, lane: int, tree: Any) -> Any:
-        """A tree of the lane's that stays on its device, made safe to use on the caller's stream."""
+        """A lane's tree that stays on its device, made safe to use on the caller's stream."""
         return self._switch_stream(lane, tree, inward=False)
 
     def _switch_stream(self, lane: int, tree: Any, inward: bool) -> Any:
@@ -113,6 +113,14 @@ class Group(ABC):
 
     def expect(self, what: str, value: object) -> None:
         """Note an option that every process must have been given alike."""
+        return None
+
+    def total_loss(self, losses: dict[int, Tensor]) -> Tensor:
+        """The `total` of the lanes' losses, on the home device."""
+        return self.total({lane: [loss] for lane, loss in losses.items()}, self.home)[0]
+
+    def foretell_loss(self, loss: Tensor) -> None:
+        """From a lane: the detached loss that `total_loss` will get, so that it can leave early."""
         return None
 
     def outline(self, trees: dict[int, Any], name: str, dims: Prefix) -> list[Any]:

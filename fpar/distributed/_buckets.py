@@ -73,16 +73,17 @@ class BucketSum:
         finally:
             for hook in hooks:
                 hook.remove()
-        self._late: list[Any] = take_gradients(leaves)
+        late: list[Any] = take_gradients(leaves)
         with span("wait", _START.action, lane):
             self._flush()
+        for i, grad in self._early.items():
+            late[i] = grad if late[i] is None else add(late[i], grad)
+        self._late, self._peers = late, lane.call.peers
+        self._peers.report["gradients"] = [self._unused, any(grad is not None for grad in late)]
 
     def result(self) -> list[Tensor | None]:
         late, link = self._late, self._link
-        for i, grad in self._early.items():
-            late[i] = grad if late[i] is None else add(late[i], grad)
-        ours = [self._unused, any(grad is not None for grad in late)]
-        unused, more = zip(*self._wire.share(_START, ours))
+        unused, more = zip(*(report["gradients"] for report in self._peers.reports))
         sums: list[Any] = [None] * len(late)
         nowhere = set.intersection(*map(set, unused))
         with link.committed():

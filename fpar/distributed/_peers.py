@@ -27,6 +27,8 @@ class ProcessPeers:
         self._wire, self._ties = wire, ties
         self._random_state = _random_state()
         self.used_buffers = False  # In this process, and after `conclude` in any.
+        self.report: dict[str, Any] = {}  # JSON that `conclude` takes along, to save rounds.
+        self.reports: list[dict[str, Any]] = []  # Every lane's.
 
     def share(self, lane: Lane, header: Header, value: Any) -> list[Any]:
         with span("wait", header.action, lane):
@@ -53,8 +55,10 @@ class ProcessPeers:
             return next(iter(errors.values()))
         with untransformed():
             drew = not torch.equal(self._random_state, _random_state())
-        self.used_buffers, anyone_drew = self._wire.any(RETURN, [self.used_buffers, drew])
-        if anyone_drew and not drew:  # Or the processes would shuffle the next epoch differently.
+        notes = self._wire.channel.tell(RETURN, [self.used_buffers, drew, self.report])
+        buffers, draws, reports = zip(*notes)
+        self.used_buffers, self.reports = any(buffers), [reports[i] for i in self._wire.ranks]
+        if any(draws) and not drew:  # Or the processes would shuffle the next epoch differently.
             Seeds().settle()
         return None
 

@@ -25,6 +25,7 @@ from fpar.distributed import _fingerprint as fingerprint
 from fpar.distributed._buckets import BucketSum
 from fpar.distributed._closures import Boundary
 from fpar.distributed._codec import OWN, Decoder, Encoder
+from fpar.distributed._layout import Layout, kinds_of
 from fpar.distributed._linear import Broadcast, Collect, Lend, Spread, Take, Ties, Total
 from fpar.distributed._link import Link
 from fpar.distributed._peers import ProcessPeers, share_tree
@@ -170,7 +171,7 @@ class Processes(Group):
     def deal(self, pieces: Sequence[list[Tensor]]) -> Parts:
         shapes = [tuple(piece[0].shape) for piece in pieces if piece and not piece[0].is_nested]
         self.expect("the shapes of the shards", shapes)
-        layout = _Layout(list(map(_inexact, pieces)))
+        layout = Layout(list(map(kinds_of, pieces)))
         tensors = pieces[self._lane]
         if layout.width:
             (column,) = apply(self._move(Take, "scattering"), list(map(layout.pad, pieces)))
@@ -185,7 +186,7 @@ class Processes(Group):
 
     def _collect(self, own: list[Tensor], device: torch.device, only: int | None = None) -> Columns:
         op = self._move(Collect if only is None else Lend, "gathering")
-        layout = _Layout(self._wire.share(op.header, _inexact(own)))
+        layout = Layout(self._wire.share(op.header, kinds_of(own)))
         if not layout.width:
             return [[] for _ in self.devices]
         column = layout.pad(self._at_home(own))
@@ -200,6 +201,16 @@ class Processes(Group):
         self._guard(own)
         (sums,) = apply(self._move(Total, "summing"), [self._at_home(own)])
         return move(sums, streams.current(device))
+
+    def foretell_loss(self, loss: Tensor) -> None:
+        if self._call.peers is not None and self.home.type == "cpu":  # Else the host would wait.
+            self._call.peers.report["loss"] = loss.item()
+
+    def total_loss(self, losses: dict[int, Tensor]) -> Tensor:
+        if (peers := self._call.peers) is None or "loss" not in peers.report:
+            return super().total_loss(losses)
+        terms = losses[self._lane].new_tensor([report["loss"] for report in peers.reports])
+        return functools.reduce(torch.add, terms.unbind())
 
     def share(self, values: dict[int, Any]) -> list[Any]:
         return share_tree(self._wire, Header("sharing sizes"), values[self._lane], "a lane")
@@ -246,32 +257,3 @@ class Processes(Group):
     def _guard(self, results: Any) -> None:
         if self._call.peers is not None and self._wire.link.size > 1 and torch.is_grad_enabled():
             self._call.boundary.guard(tree_leaves(results))
-
-
-class _Layout:
-    """Lanes may have unlike lists of tensors, yet columns must be of one length.
-
-    So each is padded with empty tensors, and those that can have a gradient are put first, where
-    they share no position with another lane's integers.
-    """
-
-    def __init__(self, kinds: list[str]) -> None:
-        self._kinds = kinds
-        self._inexact = max(own.count("f") for own in kinds)
-        self.width = self._inexact + max(own.count("i") for own in kinds)
-
-    def pad(self, tensors: list[Tensor]) -> list[Tensor]:
-        found = dict(zip(self._positions(_inexact(tensors)), tensors))
-        nothing = functools.partial(torch.empty, 0, device="cpu")
-        return [found[i] if i in found else nothing() for i in range(self.width)]
-
-    def unpad(self, column: list[Tensor], lane: int) -> list[Tensor]:
-        return [column[i] for i in self._positions(self._kinds[lane])]
-
-    def _positions(self, kinds: str) -> list[int]:
-        free = {"f": iter(range(self._inexact)), "i": iter(range(self._inexact, self.width))}
-        return [next(free[kind]) for kind in kinds]
-
-
-def _inexact(tensors: list[Tensor]) -> str:
-    return "".join(["f" if t.is_floating_point() or t.is_complex() else "i" for t in tensors])

@@ -11,14 +11,14 @@ from typing import Any
 import torch.distributed as dist
 
 _POLL_SECONDS = 0.01
-# Process 0 may be serving the store, so it is kept for the next time.
-_store: Any = None
+_file_store: Any = None
+_last_store: Any = None  # Process 0 may be serving it, and the others may come back to it first.
 
 
 def use_file(path: str, size: int) -> None:
     """Meet through a file, so that no store listens on the network."""
-    global _store
-    _store = dist.FileStore(path, size)
+    global _file_store
+    _file_store = dist.FileStore(path, size)
 
 
 def in_job() -> bool:
@@ -28,14 +28,13 @@ def in_job() -> bool:
 
 
 def join(backend: str, timeout: float) -> None:
-    global _store
+    global _last_store
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     limit = timedelta(seconds=timeout)
-    if _store is None:
-        _store = next(dist.rendezvous("env://", timeout=limit))[0]
-    _store.set_timeout(limit)
-    prefix = _fresh_prefix(dist.PrefixStore("fpar", _store), rank, size, timeout)
-    store = dist.PrefixStore(prefix, _store)
+    shared = _last_store = _file_store or next(dist.rendezvous("env://", timeout=limit))[0]
+    shared.set_timeout(limit)
+    prefix = _fresh_prefix(dist.PrefixStore("fpar", shared), rank, size, timeout)
+    store = dist.PrefixStore(prefix, shared)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
 
 

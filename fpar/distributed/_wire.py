@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from fpar._group import Header
 from fpar._transfer import add
 from fpar.distributed import _messages as messages
+from fpar.distributed._link import as_tensor
 from fpar.distributed._messages import Message, Spec
 from fpar.distributed._rounds import Channel
 
@@ -20,7 +22,8 @@ from fpar.distributed._rounds import Channel
 REDUCIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 # Up to this many bytes from all lanes, each process adds for itself: that is one step, where a ring
 # takes two for each process.
-DIRECT_BYTES = 1 << 20
+_DIRECT_BYTES = 1 << 20
+_INLINE_BYTES = 512
 
 
 class Wire:
@@ -72,21 +75,15 @@ class Wire:
         """The sums over lanes, with the same bits in every process, and `any` of `flags`."""
         terms = [(f"term {i}", t.dtype, t.shape) for i, t in enumerate(tensors)]
         header = Header(header.action, (*header.leaves, *terms))
-        notes = self.channel.tell(header, [_bits(flags), Message(tensors).specs])
-        specs: list[list[Spec]] = [notes[rank][1] for rank in self.ranks]
-        sums: dict[int, Tensor] = {}
-        with self.link.committed():
-            for positions in self._large(tensors, specs):
-                sums.update(zip(positions, self._all_reduce([tensors[i] for i in positions])))
-            if rest := [i for i in range(len(tensors)) if i not in sums]:
-                message = None if self.shadow else Message([tensors[i] for i in rest])
-                expected: list[list[Spec]] = [[] for _ in notes]
-                for rank, own in zip(self.ranks, specs):
-                    expected[rank] = [own[i] for i in rest]
-                arrived = self._transfer([message] * len(notes), expected)
-        if rest:
-            sums.update(zip(rest, map(_add_up, zip(*(arrived[rank] for rank in self.ranks)))))
-        return [sums[i] for i in range(len(tensors))], _either([note[0] for note in notes])
+        message = Message(tensors)
+        notes = self.channel.tell(header, [_bits(flags), message.specs, self._inline(message)])
+        _, specs, inline = zip(*(notes[rank] for rank in self.ranks))
+        if None in inline:
+            sums = self._sum(tensors, specs)
+        else:
+            buffers = (as_tensor(bytearray(base64.b64decode(text))) for text in inline)
+            sums = list(map(_add_up, zip(*map(messages.read, specs, buffers))))
+        return sums, _either([note[0] for note in notes])
 
     def broadcast(self, header: Header, tensors: list[Tensor]) -> list[Tensor]:
         """Lane 0's tensors."""
@@ -100,13 +97,37 @@ class Wire:
                 self._run(dist.broadcast, buffer, self.ranks[0])
         return [tensor.clone() for tensor in messages.read(specs, buffer)]
 
-    def _large(self, tensors: list[Tensor], specs: list[list[Spec]]) -> list[list[int]]:
+    def _inline(self, message: Message) -> str | None:
+        """The message as text, if it is on the host and small enough to go in the header."""
+        size = messages.size(message.specs)
+        if self.link.device.type != "cpu" or not 0 < size <= _INLINE_BYTES:
+            return None
+        data = bytearray(size)
+        message.write(as_tensor(data))
+        return base64.b64encode(data).decode()
+
+    def _sum(self, tensors: list[Tensor], specs: Sequence[list[Spec]]) -> list[Tensor]:
+        sums: dict[int, Tensor] = {}
+        with self.link.committed():
+            for positions in self._large(tensors, specs):
+                sums.update(zip(positions, self._all_reduce([tensors[i] for i in positions])))
+            if not (rest := [i for i in range(len(tensors)) if i not in sums]):
+                return [sums[i] for i in range(len(tensors))]
+            message = None if self.shadow else Message([tensors[i] for i in rest])
+            expected: list[list[Spec]] = [[] for _ in self.lane_of]
+            for rank, own in zip(self.ranks, specs):
+                expected[rank] = [own[i] for i in rest]
+            arrived = self._transfer([message] * len(expected), expected)
+        sums.update(zip(rest, map(_add_up, zip(*(arrived[rank] for rank in self.ranks)))))
+        return [sums[i] for i in range(len(tensors))]
+
+    def _large(self, tensors: list[Tensor], specs: Sequence[list[Spec]]) -> list[list[int]]:
         """For each dtype that has enough of them, the tensors that are dense in every lane."""
         alike: dict[torch.dtype, list[int]] = {}
         for i, tensor in enumerate(tensors):
             if tensor.dtype in REDUCIBLE and all(own[i][0] == "strided" for own in specs):
                 alike.setdefault(tensor.dtype, []).append(i)
-        limit = DIRECT_BYTES // len(specs)
+        limit = _DIRECT_BYTES // len(specs)
         return [found for found in alike.values() if sum(tensors[i].nbytes for i in found) > limit]
 
     def _all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:

@@ -47,12 +47,14 @@ def running(command, **env):
                         member.kill()
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def torchrun(*args, address="127.0.0.1", port=None):
-    if port is None:
-        with socket.socket() as probe:
-            probe.bind((address, 0))
-            port = probe.getsockname()[1]
-    where = f"--master-addr={address}", f"--master-port={port}"
+    where = f"--master-addr={address}", f"--master-port={port or free_port()}"
     return [sys.executable, "-m", "torch.distributed.run", *where, *args]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fpar
-from tests.distributed.jobs import output_of, read_until, running, torchrun
+from tests.distributed.jobs import free_port, output_of, read_until, running, torchrun
 from tests.helpers import same
 from tests.pages import ROOT, code_of
 
@@ -48,6 +48,39 @@ def test_a_lost_process_is_named_in_every_other_within_five_seconds(tmp_path):
             message, seconds, intact = json.loads((tmp_path / how / f"{rank}.json").read_text())
             assert message.startswith(f"grad_and_value: process 2 {expected}"), (how, message)
             assert seconds < 5 and intact
+
+
+REJOINING = """
+import os, sys, torch, fpar
+
+fpar.distributed.init()
+if sys.argv[1] == "dies":
+    os._exit(1)
+if sys.argv[1] == "survives":
+    try:
+        fpar.scatter(torch.arange(4))
+    except RuntimeError as error:
+        print(error, flush=True)
+    fpar.distributed.init()
+print("sum", fpar.reduce(fpar.distributed.local(torch.tensor([2]))).item(), flush=True)
+if sys.argv[1] == "replaces":
+    raise OSError("the disk is full")
+fpar.scatter(torch.arange(4))
+"""
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_new_process_can_take_the_place_of_a_lost_one(lost):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+
+    def start(role, rank):
+        return running([sys.executable, "-c", REJOINING, role], RANK=str(rank), **env)
+
+    with start("survives", 1 - lost) as survivor, start("dies", lost):
+        read_until(survivor, f"process {lost} died")
+        with start("replaces", lost):
+            read_until(survivor, "sum 4")
+            read_until(survivor, f"process {lost} has left the job after OSError: the disk is full")
 
 
 def test_the_page_gives_one_answer_under_python_and_torchrun(tmp_path):

@@ -62,7 +62,7 @@ def test_many_small_leaves_go_in_one_message(job, sums):
 
 
 @pytest.mark.parametrize(
-    ("rows", "norm", "headers"), [("whole", 0, 4), ("own", 0, 5), ("own", 1, 10)]
+    ("rows", "norm", "headers"), [("whole", 0, 2), ("own", 0, 3), ("own", 1, 8)]
 )
 def test_a_step_sends_what_the_cost_model_says(job, sums, monkeypatch, rows, norm, headers):
     def counted(inbox, outbox, *sizes, **options):
@@ -78,8 +78,7 @@ def test_a_step_sends_what_the_cost_model_says(job, sums, monkeypatch, rows, nor
     monkeypatch.setattr(dist, "all_to_all_single", counted)
     sums.clear()
     step(params, x)
-    assert sent.count(1024) == headers and len(sent) == headers + 1 + 2 * norm
-    assert 16 in sent
+    assert sent.count(1024) == headers and len(sent) == headers + 2 * norm
     assert len(sums) == 2 and sum(sums) == sum(param.nbytes for param in params.values())
 
 
