@@ -54,10 +54,8 @@ class Tape:
             remaining = iter(tensors)
             leaves = [next(remaining) if isinstance(x, Tensor) else x for x in self.leaves]
         lane.anchors = tensors[:1]
-        loss, aux = (
-            lane.invoke(self.fn, self.structure.build(leaves), piece.shard, *self.rest),
-            None,
-        )
+        loss = lane.invoke(self.fn, self.structure.build(leaves), piece.shard, *self.rest)
+        aux = None
         lane.rows_done += piece.rows
         if self.has_aux:
             if not isinstance(loss, tuple) or len(loss) != 2:
@@ -81,9 +79,14 @@ class Tape:
         self.aux.append(aux)
 
 
+def fresh_leaves(leaves: list[Any]) -> list[Any]:
+    """A new autograd leaf for each path: as in torch.func, tied tensors get two gradients."""
+    fresh = lambda t: (t.clone() if t.is_inference() else t.detach()).requires_grad_()
+    return [fresh(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+
 def detached_gradients(lane: Lane, tape: Tape, summed: GradientSum) -> None:
-    # A leaf for each path, as in torch.func: one tensor at two paths gets two gradients.
-    leaves = [_fresh_leaf(tensor) for tensor in tape.tensors()]
+    leaves = tape.tensors()
     for piece in tape.pieces:
         with torch.enable_grad():
             loss, aux = tape.forward(lane, leaves, piece)
@@ -121,10 +124,6 @@ def _transformed(lane: Lane, tape: Tape, tensors: list[Tensor], piece: Piece) ->
     tape.note(loss, found[0].replace(aux))
     with autocast_off():
         return backward(torch.ones_like(loss))[0]
-
-
-def _fresh_leaf(tensor: Tensor) -> Tensor:
-    return (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()
 
 
 def _accumulate(loss: Tensor, leaves: list[Tensor]) -> None:

@@ -61,10 +61,13 @@ def parallel_apply(
         )
     for lane in group.places:
         check_function(functions[lane], caller, modules=each)
-    with span("call", caller), Call(group, [argument]) as call:
-        results = call.run(
-            lambda lane: lane.invoke(functions[lane.index], *call.args[lane.index][0])
-        )
+
+    def work(lane: Lane) -> Any:
+        return lane.invoke(functions[lane.index], *call.args[lane.index][0])
+
+    call = Call(group, [argument])
+    with span("call", caller), call:
+        results = call.run(work)
         return join(group, results, "output", Rules(_KEEP), group.home)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import chain, islice
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from fpar import _streams
 from fpar._devices import Devices, Streams, is_integer, resolve_devices
-from fpar._gradients import Piece, Tape, detached_gradients, transformed_gradients
+from fpar._gradients import Piece, Tape, detached_gradients, fresh_leaves, transformed_gradients
 from fpar._group import Group
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane
@@ -98,15 +97,15 @@ def grad_and_value(
 
     @eager
     def grads_and_loss(params: Any, inputs: Any, *rest: Any) -> tuple[Any, Any]:
+        if torch.is_inference_mode_enabled():  # Like no_grad, it is no reason to give zeros.
+            with torch.inference_mode(False), torch.no_grad():
+                return grads_and_loss(params, inputs, *rest)
         detached = not (create_graph or transforms.depth())
-        with contextlib.ExitStack() as modes:
-            if torch.is_inference_mode_enabled():  # Like no_grad, it is no reason to give zeros.
-                modes.enter_context(torch.inference_mode(False))
-                modes.enter_context(torch.no_grad())
-            if detached:
-                modes.enter_context(torch.no_grad())
-            with span("call", _CALLER):
-                return step.run(params, inputs, rest, detached)
+        with (
+            span("call", _CALLER),
+            torch.set_grad_enabled(torch.is_grad_enabled() and not detached),
+        ):
+            return step.run(params, inputs, rest, detached)
 
     return grads_and_loss
 
@@ -136,7 +135,7 @@ class _Step:
             group = call.group
             if self.micro_batch is not None:
                 call.no_collectives = "with micro_batch, a lane never has its whole shard at once"
-            tapes, lane_shares = self.prepare(call)
+            tapes, lane_shares = self.prepare(call, detached)
             summed = group.gradient_sum() if detached else None
 
             def work(lane: Lane) -> Any:
@@ -145,19 +144,19 @@ class _Step:
                     transformed_gradients(lane, tape)
                 else:
                     detached_gradients(lane, tape, summed)
+                    group.foretell_loss(tape.loss)
                 return self.join_pieces(lane, tape)
 
             results = call.run(work)
             with span("move", "reduce"):
+                value: Any = group.total_loss({lane: tape.loss for lane, tape in tapes.items()})
                 grads = summed.result() if summed else _sum_kept(group, tapes)
-                losses = {lane: [tape.loss] for lane, tape in tapes.items()}
-                value: Any = group.total(losses, group.home)[0]
                 if self.has_aux:
                     rules = Rules(self.aux_dims, None, lambda: lane_shares, stack_scalars=False)
                     value = value, join(group, results, "aux", rules, group.home)
                 return self.place(grads, next(iter(tapes.values())), arguments[0], everyone), value
 
-    def prepare(self, call: Call) -> tuple[dict[int, Tape], list[float]]:
+    def prepare(self, call: Call, detached: bool) -> tuple[dict[int, Tape], list[float]]:
         """What each lane is to differentiate, and each lane's share of a mean."""
         group, count = call.group, len(call.group.devices)
         rows = [self.piece_sizes(size) for size in call.rows or [1] * count]
@@ -169,17 +168,13 @@ class _Step:
         sizes = [size for own in rows for size in own]
         flat = iter(shares(weights, sizes, [1] * len(sizes)))
         parts = [list(islice(flat, len(own))) for own in rows]
-        tapes: dict[int, Tape] = {}
-        for i, (params, _, *rest) in call.args.items():
-            if tapes:
-                first, remedy = next(iter(tapes.values())), "Replicas must be alike."
-                leaves = first.structure.align(params, "the first lane", f"lane {i}", remedy)
-                structure = first.structure
-            else:
-                leaves, _, structure = flatten(params, _CALLER, "params")
-                _check_differentiable(leaves, structure)
-            if tapes and call.arguments[0].resident:
-                _check_alike(first.leaves, leaves, structure, i)
+        everyones, structure = _params_in_lanes(call)
+        tapes = {}
+        for i, (_, _, *rest) in call.args.items():
+            leaves = everyones[i]
+            if detached:  # Not in the lanes, where every small op would hand over the GIL.
+                with _streams.on(group.places[i]):
+                    leaves = fresh_leaves(leaves)
             scales = parts[i] if self.reduction == "mean" else [1.0] * len(parts[i])
             work = list(map(Piece, shards[i], rows[i], scales, parts[i]))
             tapes[i] = Tape(self.fn, self.has_aux, leaves, structure, work, rest[0] if rest else ())
@@ -231,6 +226,23 @@ class _Step:
             for i, shards in zip(params.resident, replicas):
                 leaves[i] = shards
         return params.structure.build(leaves)
+
+
+def _params_in_lanes(call: Call) -> tuple[dict[int, list[Any]], Structure]:
+    """Each lane's parameters, as leaves in one order."""
+    delivery = call.deliveries[0]
+    params = delivery.argument
+    if not params.resident:
+        _check_differentiable(params.leaves, params.structure)
+        return delivery.leaves, params.structure
+    (first, tree), *others = delivery.trees.items()
+    leaves, _, structure = flatten(tree, _CALLER, "params")
+    _check_differentiable(leaves, structure)
+    found = {first: leaves}
+    for i, tree in others:
+        found[i] = structure.align(tree, "the first lane", f"lane {i}", "Replicas must be alike.")
+        _check_alike(leaves, found[i], structure, i)
+    return found, structure
 
 
 def _replicate(trees: list[Any], group: Group) -> list[Shards[Any]]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +15,7 @@ from fpar._torch.graph import owns_memory
 from fpar._transfer import add, total
 
 # Below this many elements, a hook costs more than adding during backward saves.
-_EARLY = 1 << 16
-_REST = -1
+_LARGE = 1 << 16
 
 
 def take_gradients(leaves: Sequence[Tensor]) -> list[Tensor | None]:
@@ -47,29 +46,28 @@ class DeviceSum:
 
 
 class HostSum:
-    """During backward, in the lanes, so that each duplicate is freed as soon as it exists.
+    """Large leaves during backward, in the lanes, so that each duplicate is freed at once.
 
     Lanes are the leaves of a fixed binary tree. At each fork the second to arrive adds and goes
-    on, so nobody waits, and timing cannot change the result.
+    on, so nobody waits, and timing cannot change the result. Small leaves are left to the caller,
+    since in a lane every op hands over the GIL.
     """
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._forks: dict[tuple[int, int, int], list[Any]] = {}
-        self._sums: dict[int, list[Tensor | None]] = {}
+        self._forks: dict[tuple[int, int, int], list[Tensor | None]] = {}
+        self._large: dict[int, Tensor | None] = {}
+        self._small: list[Any] = [None] * size
 
     def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
-        large = [i for i, leaf in enumerate(leaves) if leaf.numel() >= _EARLY]
+        large = [i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE and self._size > 1]
         pending = set(large)
 
         def submit(i: int, leaf: Tensor) -> None:
             pending.remove(i)
             self._climb(i, lane.index, take_gradients([leaf]))
 
-        hooks = [
-            leaves[i].register_post_accumulate_grad_hook(functools.partial(submit, i))
-            for i in large
-        ]
+        hooks = [leaves[i].register_post_accumulate_grad_hook(partial(submit, i)) for i in large]
         try:
             run_backward(loss, leaves)
         finally:
@@ -77,29 +75,31 @@ class HostSum:
                 hook.remove()
         for i in list(pending):
             submit(i, leaves[i])
-        self._climb(_REST, lane.index, take_gradients(leaves))
+        self._small[lane.index] = take_gradients(leaves)
 
-    def _climb(self, item: int, position: int, grads: list[Tensor | None]) -> None:
+    def _climb(self, leaf: int, position: int, box: list[Tensor | None]) -> None:
         width = self._size
         while width > 1:
             if position ^ 1 < width:
-                key = item, width, position // 2
-                if self._forks.setdefault(key, grads) is grads:
+                fork = leaf, width, position // 2
+                if self._forks.setdefault(fork, box) is box:
                     return
-                other = self._forks.pop(key)
-                grads = _add_all(other, grads) if position % 2 else _add_all(grads, other)
+                (ours,), (theirs,) = box, self._forks.pop(fork)
+                box = [_add(theirs, ours) if position % 2 else _add(ours, theirs)]
             position, width = position // 2, (width + 1) // 2
-        self._sums[item] = grads
+        self._large[leaf] = box[0]
 
     def result(self) -> list[Tensor | None]:
-        sums = self._sums.pop(_REST)
-        for i, (grad,) in self._sums.items():
+        sums, *others = self._small
+        for part in others:
+            sums = list(map(_add, sums, part))
+        for i, grad in self._large.items():
             sums[i] = grad
         return sums
 
 
-def _add_all(left: list[Any], right: list[Any]) -> list[Any]:
-    return [b if a is None else a if b is None else add_reusing(a, b) for a, b in zip(left, right)]
+def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else add_reusing(a, b)
 
 
 def add_reusing(a: Tensor, b: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class Run:
                 f"{lane.call.group.caller}: raised in lane {lane_number(lane)}, on {lane.device}."
             )
             with contextlib.suppress(AttributeError):  # `add_note` needs Python 3.11.
-                error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
+                error.__notes__ = [*getattr(error, "__notes__", ()), note]
             self._peers.leave(lane, error)
             raise
         finally:

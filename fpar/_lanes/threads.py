@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fpar._group import GradientSum, Group, Parts, Peers
 from fpar._lanes.gradients import DeviceSum, HostSum
 from fpar._lanes.peers import ThreadPeers
 from fpar._streams import HOST, Place, current, lane_places
+from fpar._torch.engine import only_reverse_mode
 from fpar._transfer import fan_out, move, total
 from fpar._trees.split import Argument
 
@@ -25,6 +27,14 @@ class Threads(Group):
         self.places = dict(enumerate(places))
         self.devices = tuple([place.device for place in places])
         self.home = self.devices[0]
+        self._on_host = places.count(HOST) == len(places)
+
+    def _is_plain(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether moving these involves no device and no derivative, as in most CPU steps."""
+        if not (self._on_host and only_reverse_mode()):
+            return False
+        grad = torch.is_grad_enabled()
+        return all(tensor.is_cpu and not (grad and tensor.requires_grad) for tensor in tensors)
 
     def subset(self, lanes: Sequence[int]) -> Group:
         subset = Threads(self.caller, [self._places[lane] for lane in lanes])
@@ -32,9 +42,13 @@ class Threads(Group):
         return subset
 
     def spread(self, tensors: list[Tensor], *, copy: bool = False, guard: bool = False) -> Parts:
+        if not copy and self._is_plain(tensors):
+            return {i: [t.detach() if t.requires_grad else t for t in tensors] for i in self.places}
         return dict(enumerate(fan_out(tensors, self._places, copy=copy, guard=guard)))
 
     def deal(self, pieces: Sequence[list[Tensor]]) -> Parts:
+        if self._is_plain(chain(*pieces)):
+            return {i: [tensor.clone() for tensor in piece] for i, piece in enumerate(pieces)}
         return {i: move(pieces[i], place, copy=True) for i, place in self.places.items()}
 
     def collect(self, parts: Parts, device: torch.device) -> list[list[Tensor]]:
@@ -51,7 +65,7 @@ class Threads(Group):
         return ThreadPeers(self._places)
 
     def gradient_sum(self) -> GradientSum:
-        if all(place is HOST for place in self._places):
+        if self._on_host:
             return HostSum(len(self._places))
         return DeviceSum(self._places, current(self.home))
 

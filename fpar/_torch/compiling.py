@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback  # type: ignore[attr-defined]
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -28,7 +28,7 @@ def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) ->
     backward, as a reentrant checkpoint and compiled code do not.
     """
     ends = {tensor.grad_fn for tensor in inputs}
-    if not all(type(node) is FparLink._backward_cls for node in ends):  # type: ignore[attr-defined]
+    if not all(type(node) is FparLink._backward_cls for node in ends):
         return []
     owners: dict[Any, int] = {}  # The first output that reaches each node.
     for i, output in enumerate(outputs):

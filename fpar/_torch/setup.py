@@ -44,5 +44,5 @@ def _check_seams() -> None:
     for function, name in seams:
         while hasattr(function, "__wrapped__"):
             function = function.__wrapped__
-        if name not in function.__code__.co_names:  # type: ignore[attr-defined]
+        if name not in function.__code__.co_names:
             raise LookupError(f"{function.__qualname__} no longer calls {name}")
