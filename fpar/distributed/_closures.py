@@ -17,40 +17,51 @@ from torch import Tensor
 from fpar._torch.graph import node_of
 from fpar._torch.transforms import untransformed
 
+_ENTERS = "fpar.enters_lanes"
+
+
+def mark(node: Any, enters: bool) -> None:
+    """Say that a node takes whole values into the lanes, or else makes whole ones."""
+    if node is not None:
+        node.metadata[_ENTERS] = enters
+
 
 class Boundary:
-    """The autograd nodes of what a lane was given, at every level of transform."""
+    """What a lane was given."""
 
     def __init__(self, caller: str) -> None:
         self._caller = caller
         self.given: list[Tensor] = []
 
     def guard(self, results: Iterable[Tensor]) -> None:
-        """Make backward raise if it goes from `results` to a leaf by any other way."""
+        """Make backward raise if it goes from `results` to a whole value by any other way."""
         if not (pending := list(_nodes(results))):
             return
-        seen = {None, *_nodes(self.given)}
-        ends = frozenset(seen)
+        given = {None, *_nodes(self.given)}
+        seen = set(given)
         while pending:
             node = pending.pop()
-            if node not in seen:
-                seen.add(node)
-                for position, (behind, _) in enumerate(node.next_functions):
-                    if behind not in ends and hasattr(behind, "variable"):
-                        node.register_hook(
-                            functools.partial(self._refuse, self._caller, position, behind)
-                        )
+            if node in seen or node.metadata.get(_ENTERS):
+                continue
+            seen.add(node)
+            for position, (behind, _) in enumerate(node.next_functions):
+                if behind in given:
+                    continue
+                if hasattr(behind, "variable") or behind.metadata.get(_ENTERS) is False:
+                    node.register_hook(functools.partial(_refuse, self._caller, position, behind))
+                else:
                     pending.append(behind)
 
-    @staticmethod
-    def _refuse(caller: str, position: int, leaf: Any, grads: Any, _: Any) -> None:
-        # One that the lane made for a gradient of its own is by now known only to the graph.
-        if grads[position] is not None and _references(leaf) > _unreferenced():
-            raise RuntimeError(
-                f"{caller}: backward reached a tensor of shape {tuple(leaf.variable.shape)} that "
-                "fn took from a closure or a Module, and each process would get only its own part "
-                "of the gradient. Pass it in params, or freeze it with requires_grad_(False)."
-            )
+
+def _refuse(caller: str, position: int, behind: Any, grads: Any, _: Any) -> None:
+    # A leaf that the lane made for a gradient of its own is by now known only to the graph.
+    made_in_lane = hasattr(behind, "variable") and _references(behind) <= _unreferenced()
+    if grads[position] is not None and not made_in_lane:
+        raise RuntimeError(
+            f"{caller}: backward reached a tensor of shape {tuple(grads[position].shape)} that fn "
+            "took from a closure or a Module, and each process would get only its own part of "
+            "the gradient. Pass it in params, or freeze it with requires_grad_(False)."
+        )
 
 
 def _nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:

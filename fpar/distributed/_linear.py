@@ -25,6 +25,7 @@ from fpar._torch.context import autocast_off
 from fpar._torch.graph import link
 from fpar._torch.here import here
 from fpar._torch.linear import Columns, Linear, apply, requiring_grad, track, with_tangent
+from fpar.distributed._closures import mark
 from fpar.distributed._wire import Wire
 
 _NONE, _SPARSE, _DENSE = "012"
@@ -118,6 +119,8 @@ class Move(Linear):
 
         token = torch.empty(0, device="cpu")
         *linked, token = link(backward, flat + anchors, [*chain(*outputs), token])
+        if self.from_whole or self.to_whole:
+            mark(token.grad_fn, enters=self.from_whole or isinstance(self, Lend))
         depth = transforms.depth()
         if self.ties.tokens is not None and not self.to_whole and depth <= self.ties.depth:
             self.ties.tokens[key] = depth, token

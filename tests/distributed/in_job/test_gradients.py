@@ -179,6 +179,13 @@ def test_the_gradient_of_a_closure_is_refused(job, out_dims):
     same(torch.autograd.grad(split(w), x)[0], w.expand(6))
 
 
+def test_the_gradient_of_an_earlier_result_in_a_closure_is_refused(job):
+    w, x = randn(1, requires_grad=True), randn(6)
+    total = fpar.data_parallel(lambda w, x: (w * x).sum(), w, x, out_dims="sum")
+    with pytest.raises(RuntimeError, match="took from a closure"):
+        fpar.spmd(lambda x: total * x)(x).sum().backward()
+
+
 def test_a_leaf_that_a_lane_makes_is_no_closure(job):
     def penalty(w, x):
         x = x.clone().requires_grad_()
