@@ -1,5 +1,7 @@
 """Gradients across processes: buckets, sparse ones, and lanes whose graphs differ."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -92,8 +94,7 @@ def test_buckets_leave_while_backward_is_still_running(job, sums):
 
     def settle():  # Until every process is in backward, nothing may be sent.
         dist.barrier()
-        dist.barrier()
-        torch.ones(1 << 22).sum()
+        time.sleep(0.05)
 
     params, x, sent = (randn(WIDE, WIDE), layers(WIDE, 2)), randn(7, WIDE), []
     step = fpar.grad_and_value(loss)
