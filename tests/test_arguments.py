@@ -36,8 +36,13 @@ def test_bad_devices(devices, error, message):
 
 @pytest.mark.parametrize(
     ("args", "error"),
-    [(("cpu", 0), ValueError), (("cpu", 10**9), ValueError), (("tpu",), ValueError)]
-    + [(("cpu", 1.5), TypeError), ((2,), TypeError)],
+    [
+        (("cpu", 0), ValueError),
+        (("cpu", 10**9), ValueError),
+        (("tpu",), ValueError),
+        (("cpu", 1.5), TypeError),
+        ((2,), TypeError),
+    ],
 )
 def test_bad_requests_for_devices(args, error):
     with pytest.raises(error, match="devices: "):
@@ -54,7 +59,7 @@ def test_shards_on_other_devices_are_refused():
 
 
 def test_a_module_is_not_a_function():
-    with pytest.raises(TypeError, match="fpar.functional"):
+    with pytest.raises(TypeError, match=r"fpar\.functional"):
         fpar.data_parallel(nn.Linear(1, 1), {}, randn(7, 1), CPUS)
 
 

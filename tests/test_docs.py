@@ -1,4 +1,4 @@
-"""Every Python block in the README and the docs runs, in order, with one namespace for each page."""
+"""Every Python block in the README and the docs runs, in order, in one namespace a page."""
 
 import re
 
@@ -12,7 +12,9 @@ ELSEWHERE = {"distributed.md", "recipes.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p.name not in ELSEWHERE], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.name not in ELSEWHERE], ids=lambda p: p.name
+)
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)

@@ -51,6 +51,14 @@ def test_lanes_run_at_once_and_share_out_the_threads(threads, total, count):
         assert later.submit(torch.get_num_threads).result() == total
 
 
+def test_kernels_that_count_their_own_threads_do_all_their_work(threads):
+    threads(2)
+    w, dense = randn(3, 2), randn(7, 3).relu()
+    x = dense.to_sparse_csr().requires_grad_()
+    y = fpar.data_parallel(lambda w, x: torch.sparse.mm(x, w), w, x, CPUS)
+    same(torch.autograd.grad(y.sum(), x)[0].to_dense(), w.sum(1) * (dense != 0))
+
+
 def test_set_num_threads_in_a_lane_reaches_no_other_thread(threads):
     threads(2)
     fpar.parallel_apply(lambda: torch.set_num_threads(5), devices=CPUS)
@@ -199,7 +207,8 @@ def test_calls_work_in_a_forked_child():
         import os, torch, fpar
         def check():
             x = torch.randn(700, 500)
-            assert torch.allclose(fpar.data_parallel(lambda _, x: x.sin(), None, x, ["cpu"] * 3), x.sin())
+            y = fpar.data_parallel(lambda _, x: x.sin(), None, x, ["cpu"] * 3)
+            assert torch.allclose(y, x.sin())
         check()
         if (child := os.fork()) == 0:
             check()

@@ -95,7 +95,8 @@ class Crew:
         if not inline:
             self._busy.add(i)
         try:
-            threads = native.set_thread_count(threads)
+            if self.count > 1:
+                threads = native.set_thread_count(threads)
             self.results[i] = job(i, inline)
         except BaseException as error:
             self.errors[i] = error

@@ -14,8 +14,10 @@ import threading
 import time
 from collections.abc import Callable
 
+import torch
+
 from fpar._torch.here import here
-from fpar._torch.native import function
+from fpar._torch.native import function, set_thread_count
 
 _PID = os.getpid()
 _known: set[int] = set()
@@ -66,6 +68,7 @@ def end_soon() -> None:
 def _end() -> None:
     if function("omp_get_level")():
         function("GOMP_parallel_end", blocking=True)()
+    set_thread_count(torch.get_num_threads())  # OpenMP has restored its own count, but not MKL's.
     del _teams[threading.get_ident()]
 
 

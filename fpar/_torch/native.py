@@ -28,12 +28,11 @@ def set_thread_count(count: int) -> int:
 
     Returns the count now in force, which is unchanged where torch has no OpenMP.
     """
-    if (before := torch.get_num_threads()) == count:
-        return count
+    before = torch.get_num_threads()  # This also lets torch set the thread up first.
     if (omp := function("omp_set_num_threads")) is None:
         return before
     omp(count)
-    # Inside a team, MKL sees for itself that it has one thread.
-    if not function("omp_get_level")() and (mkl := function("MKL_Set_Num_Threads_Local")):
+    # MKL keeps its own count. If that is more than it gets, its sparse kernels skip work.
+    if mkl := function("MKL_Set_Num_Threads_Local"):
         mkl(count)
     return count
