@@ -70,14 +70,13 @@ class _Sent(NamedTuple):
     """A batch whose copies may still be under way."""
 
     shards: Shards[Any]
-    done: dict[torch.device, torch.Event]
+    done: dict[torch.device, streams.Mark]
 
     def receive(self) -> Shards[Any]:
         tensors = tree_leaves(self.shards) if self.done else []
-        for device, event in self.done.items():
+        for device, mark in self.done.items():
             place = streams.current(device)
-            assert place.stream is not None
-            place.stream.wait_event(event)  # Not for the whole stream, which has later batches.
+            mark.precede(place)  # Not for the whole stream, which has later batches.
             streams.record(tensors, place)
         return self.shards
 
@@ -133,7 +132,7 @@ def _send(batch: Any, devices: Sequence[torch.device], dims: Prefix, sizes: Any)
         group = stack.enter_context(open_group(_CALLER, devices, lane_streams, [argument]))
         trees = Delivery(argument, group, plan_sizes(argument, group, sizes, strict=False)).trees
     shards = make_shards({i: _with_own_arrays(tree) for i, tree in trees.items()}, group.devices)
-    return _Sent(shards, {p.device: p.stream.record_event() for p in places.values() if p.stream})
+    return _Sent(shards, {p.device: streams.Mark(p) for p in places.values() if p.stream})
 
 
 def _with_own_arrays(tree: Any) -> Any:

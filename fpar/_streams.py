@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor, accelerator
 
 from fpar._devices import CPU, accelerator_in_use, accelerators
-from fpar._torch.memory import blocks
+from fpar._torch.memory import blocks, can_record
 
 
 class Place(NamedTuple):
@@ -29,6 +31,7 @@ HOST = Place(CPU)
 # The side streams that are not lanes'. Those count from 1.
 INBOUND, PREFETCH = 0, -1
 _NOTHING = contextlib.nullcontext()
+_thread = threading.local()
 
 
 def current(device: torch.device) -> Place:
@@ -37,7 +40,15 @@ def current(device: torch.device) -> Place:
         return HOST
     if device.type == "meta":
         return Place(device)
+    _open(device)
     return Place(device, accelerator.current_stream(device))
+
+
+@functools.cache
+def _open(device: torch.device) -> None:
+    """CUDA sets up its streams when first asked for one, in the current card's context."""
+    with accelerator.device_index(device.index):
+        accelerator.current_stream(device)
 
 
 def lane_places(devices: Sequence[torch.device], streams: Any, caller: str) -> list[Place]:
@@ -70,18 +81,27 @@ def side_place(device: torch.device, number: int) -> Place:
 
 def on(place: Place) -> AbstractContextManager[Any]:
     """Make the place's device and stream current."""
-    return _NOTHING if place.stream is None else _on(place.stream)
+    return _NOTHING if place.stream is None else _on(place.stream, place.caller is not None)
 
 
 @contextlib.contextmanager
-def _on(stream: torch.Stream) -> Iterator[None]:
+def _on(stream: torch.Stream, aside: bool) -> Iterator[None]:
     # `with stream:` keeps what to restore in the stream object, which threads share.
     with accelerator.device_index(stream.device_index):
+        if not hasattr(_thread, "has_context"):
+            # A new thread is on card 0 already, so nothing has given it that card's context.
+            # cuBLAS would warn of that, and calls to the driver would fail.
+            stream.record_event()
+            _thread.has_context = True
         before = accelerator.current_stream(stream.device_index)
-        accelerator.set_stream(stream)
+        caching = torch.is_autocast_cache_enabled()
         try:
+            accelerator.set_stream(stream)
+            # All threads share autocast's casts of the weights, with no regard to streams.
+            torch.set_autocast_cache_enabled(caching and not (aside or stream.stream_id))
             yield
         finally:
+            torch.set_autocast_cache_enabled(caching)
             accelerator.set_stream(before)
 
 
@@ -89,14 +109,41 @@ def ambient() -> list[Place]:
     """The places where this thread has left the default stream, which a new thread starts on."""
     if not accelerator_in_use():
         return []
-    places = map(current, accelerators())
-    return [place for place in places if place.stream is not None and place.stream.stream_id]
+    found = map(accelerator.current_stream, accelerators())
+    return [Place(stream.device, stream) for stream in found if stream.stream_id]
 
 
 def wait(waiter: Place, other: Place) -> None:
     """Order later work in `waiter` after the work now queued in `other`."""
     if waiter.stream is not None and other.stream is not None and waiter.stream != other.stream:
-        waiter.stream.wait_stream(other.stream)
+        with _for_events(waiter):
+            waiter.stream.wait_stream(other.stream)
+
+
+class Mark:
+    """The work now queued in a place, which can be waited for later without what follows it."""
+
+    def __init__(self, place: Place) -> None:
+        assert place.stream is not None
+        with _for_events(place):
+            self._events = [place.stream.record_event()]
+        weakref.finalize(self, _free, self._events, place)
+
+    def precede(self, waiter: Place) -> None:
+        """Order later work in `waiter`, on the same device, after the marked work."""
+        assert waiter.stream is not None
+        with _for_events(waiter):
+            waiter.stream.wait_event(self._events[0])
+
+
+def _free(events: list[torch.Event], place: Place) -> None:
+    with _for_events(place):
+        events.clear()
+
+
+def _for_events(place: Place) -> AbstractContextManager[Any]:
+    # Up to torch 2.13 at least, using or freeing an event makes a context on the current card.
+    return accelerator.device_index(place.device.index)
 
 
 def hand_over(tensors: Sequence[Tensor], source: Place, target: Place) -> None:
@@ -111,6 +158,8 @@ def record(tensors: Iterable[Tensor], place: Place) -> None:
     """Once the tensors are freed, keep their memory from reuse until `place` has done with it."""
     if place.stream is None:
         return
+    if not (place.stream.stream_id or can_record(place.device.type)):
+        return  # A device with only its default stream, as MPS is in torch 2.13, has no such op.
     for tensor in tensors:
         for block in blocks(tensor):
             if block.device == place.device:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -31,6 +32,13 @@ def tangents(tensors: Sequence[Tensor | None]) -> list[Tensor]:
         return []
     dense = (t for t in tensors if t is not None and t.layout == torch.strided)
     return [found for t in dense if (found := forward_ad.unpack_dual(t).tangent) is not None]
+
+
+@functools.cache
+def can_record(kind: str) -> bool:
+    """Whether devices of this kind have `record_stream`."""
+    key = torch._C._dispatch_key_for_device(kind)
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::record_stream", key)
 
 
 def blocks(tensor: Tensor) -> Iterator[Tensor]:

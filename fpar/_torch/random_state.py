@@ -44,8 +44,8 @@ def _redirect_cpu() -> None:
 
 def _redirect_accelerator(kind: str) -> None:
     def on(generators: Generators, device: Any = kind) -> torch.Generator:
-        device = torch.device(kind, device) if isinstance(device, int) else torch.device(device)
-        return generators.on(indexed(device))
+        named = torch.device(kind, device) if isinstance(device, int) else device or kind
+        return generators.on(indexed(torch.device(named)))
 
     def get_rng_state(generators: Generators, device: Any = kind) -> torch.Tensor:
         return on(generators, device).get_state()
@@ -65,8 +65,8 @@ def _redirect_accelerator(kind: str) -> None:
     def seed_all(generators: Generators) -> None:
         generators.seed_accelerators(torch.Generator().seed())
 
-    def initial_seed(generators: Generators) -> int:
-        return on(generators).initial_seed()
+    def initial_seed(generators: Generators, device: Any = kind) -> int:
+        return on(generators, device).initial_seed()
 
     module = torch.get_device_module(kind)
     seeding = manual_seed, manual_seed_all, seed, seed_all, initial_seed
@@ -79,6 +79,9 @@ def _redirect_accelerator(kind: str) -> None:
             for namespace in module, getattr(module, "random", None):
                 if getattr(namespace, name, None) is original:
                     setattr(namespace, name, patched)
+    if generic := getattr(torch.accelerator, "random", None):  # It is newer than torch 2.13.
+        for in_lane in get_rng_state, initial_seed:
+            setattr(generic, in_lane.__name__, _either(in_lane, getattr(generic, in_lane.__name__)))
 
 
 def _either(in_lane: Callable[..., Any], outside: Callable[..., Any]) -> Callable[..., Any]:

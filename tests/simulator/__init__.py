@@ -12,7 +12,7 @@ out of order. `pytest --backend=sim` installs it; put work inside `with checked(
 """
 
 from .backend import DEVICES, install
-from .counters import Copy, Counts, contexts, counted
+from .counters import Copy, Counts, contexts, counted, thread_has_context
 from .faults import broken_link
 from .races import StreamRace, checked, reports, synchronize_all
 
@@ -28,4 +28,5 @@ __all__ = [
     "install",
     "reports",
     "synchronize_all",
+    "thread_has_context",
 ]

@@ -74,6 +74,11 @@ def contexts():
     return {index for index in range(DEVICES) if library().sim_has_context(index)}
 
 
+def thread_has_context():
+    """Whether this thread has changed device or used an event, and so has a context on CUDA."""
+    return library().sim_thread_has_context()
+
+
 def _copy(source, destination, nbytes, stream_device, stream_id, non_blocking, pinned):
     kind = accelerator.current_stream(stream_device).device_type
     stream = torch.Stream(stream_id=stream_id, device_index=stream_device, device_type=kind)

@@ -21,6 +21,7 @@ def library():
     loaded = ctypes.CDLL(str(build()))
     loaded.sim_take_reports.restype = loaded.sim_take_journal.restype = ctypes.c_char_p
     loaded.sim_exchange_journaling.restype = loaded.sim_has_context.restype = ctypes.c_bool
+    loaded.sim_thread_has_context.restype = ctypes.c_bool
     return loaded
 
 

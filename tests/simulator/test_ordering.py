@@ -3,6 +3,8 @@
 `mutations.py` runs these once for each wait and `record_stream` in the package: keep them quick.
 """
 
+import contextlib
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -98,6 +100,22 @@ def test_lazily_conjugated_results_are_recorded_and_not_written_to(view):
     sizes = kept[1].abs()
     del kept
     assert (sizes.tolist(), counts.copies) == ([1] * 4, [])
+
+
+@pytest.mark.parametrize("in_lane", [False, True])
+def test_lanes_on_one_card_do_not_share_autocasts_casts_of_a_weight(in_lane):
+    w = torch.eye(4, device=A, requires_grad=True)
+
+    def lane():
+        with torch.autocast("sim") if in_lane else contextlib.nullcontext():
+            y = ones()[None] @ w
+            fpar.psum(1)  # No lane leaves autocast, and clears its cache, before all have cast.
+        return y.dtype, y.tolist()
+
+    with torch.autocast("sim", enabled=not in_lane):
+        results = fpar.parallel_apply(lane, devices=[A] * 3)
+        assert torch.is_autocast_cache_enabled()
+    assert list(results) == [(torch.half, [[1] * 4])] * 3
 
 
 def test_prefetched_batches_are_ready_and_may_be_freed_while_in_use():

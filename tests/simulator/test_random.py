@@ -101,6 +101,17 @@ def test_seeding_in_a_lane_matches_seeding_outside_and_stays_there(function, dre
     assert_close(got, [draw(index) for index in range(3)])
 
 
+@pytest.mark.skipif(not hasattr(torch.accelerator, "random"), reason="needs a newer torch")
+def test_torch_accelerator_reads_the_lanes_generator():
+    def read(index):
+        torch.sim.manual_seed_all(index)
+        state = torch.accelerator.random.get_rng_state(CARD)
+        seeds = torch.accelerator.random.initial_seed(), torch.accelerator.random.initial_seed(0)
+        return seeds, state.equal(torch.sim.get_rng_state(CARD))
+
+    assert in_lanes(read) == [((index, index), True) for index in range(3)]
+
+
 def test_an_explicit_generator_is_respected():
     def draw(_):
         return torch.rand(8, device=CARD, generator=torch.Generator(CARD).manual_seed(7))

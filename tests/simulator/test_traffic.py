@@ -6,7 +6,7 @@ from torch import accelerator, nn
 from torch.func import functional_call
 
 import fpar
-from fpar import _packing
+from fpar import _packing, _streams
 from tests import simulator
 from tests.helpers import run_script, same
 
@@ -217,12 +217,33 @@ def test_no_context_is_made_on_a_card_that_is_not_used():
         print(len(cards), simulator.contexts())
         lanes, w = [cards[2], "cpu", cards[2], cards[3]], torch.ones(2, device=cards[2])
         loss = lambda w, x: fpar.psum(torch.dropout(x @ w, 0.5, True).sum())
-        for batch in fpar.prefetch([torch.ones(8, 2)], lanes):
+        fpar.gather(fpar.scatter(torch.ones(8), lanes))
+        for batch in fpar.prefetch([torch.ones(8, 2)] * 4, lanes):
             fpar.grad_and_value(loss)(w, batch)
+            break
         fpar.data_parallel(loss, w.requires_grad_(), torch.ones(8, 2), lanes, out_dims="sum")
         print(sorted(simulator.contexts()))
     """)
     assert printed.splitlines() == ["4 set()", "[2, 3]"]
+
+
+def test_a_lane_on_the_first_card_has_a_context_in_its_new_thread():
+    printed = run_script("""
+        from concurrent.futures import ThreadPoolExecutor
+        from tests import simulator
+        simulator.install()
+        import fpar
+        print(ThreadPoolExecutor().submit(simulator.thread_has_context).result())
+        print(fpar.parallel_apply(simulator.thread_has_context, devices=[1, 0])[1])
+    """)
+    assert printed.split() == ["False", "True"]
+
+
+def test_a_device_with_one_stream_needs_no_record_stream():
+    x, default = torch.ones(2), torch.Stream("cpu")
+    with pytest.raises(NotImplementedError):  # As on MPS, for which the CPU stands in.
+        x.record_stream(default)
+    _streams.record([x], _streams.Place(x.device, default))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,19 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   Device getDevice() const override { return Device(SIM, current_device); }
 
-  void setDevice(Device d) const override { current_device = use_context(d.index()); }
+  // CUDA skips this for the current device, so a new thread on device 0 is left with no context.
+  void setDevice(Device d) const override {
+    auto i = use_context(d.index());
+    thread_has_context |= i != current_device;
+    current_device = i;
+  }
+
+  // Up to torch 2.13 at least, CUDA's event functions end by setting the current device again.
+  static void use_event(DeviceIndex d) {
+    use_context(d);
+    use_context(current_device);
+    thread_has_context = true;
+  }
 
   // Guards restore the device with this one, which on CUDA makes no context.
   void uncheckedSetDevice(Device d) const noexcept override {
@@ -31,6 +43,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   Stream getStream(Device d) const override {
+    // CUDA's first call asks the current device for its range of stream priorities.
+    [[maybe_unused]] static auto first = use_context(current_device);
     auto i = resolve(d.index());
     return make(i, current_stream[i]);
   }
@@ -55,17 +69,22 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     TORCH_CHECK(d == -1 || d == s.device_index(), "Event device index ", int(d),
                 " does not match recording stream's device index ", int(s.device_index()), ".");
     std::lock_guard lock(state.mutex);
-    use_context(s.device_index());
+    use_event(s.device_index());
     if (!*e) *e = new Clock;
     *static_cast<Clock*>(*e) = clock_of(slot_of(s));
   }
 
   void block(void* e, const Stream& s) const override {
     std::lock_guard lock(state.mutex);
-    if (e) join(state.stream[slot_of(s)], *static_cast<Clock*>(e));
+    if (!e) return;
+    use_event(s.device_index());
+    join(state.stream[slot_of(s)], *static_cast<Clock*>(e));
   }
 
-  void destroyEvent(void* e, DeviceIndex) const noexcept override { delete static_cast<Clock*>(e); }
+  void destroyEvent(void* e, DeviceIndex d) const noexcept override {
+    if (e) use_event(d);
+    delete static_cast<Clock*>(e);
+  }
 
   void synchronizeEvent(void* e) const override {
     if (e) {

@@ -98,6 +98,8 @@ extern "C" bool sim_has_context(int device) {
   return state.contexts[device];
 }
 
+extern "C" bool sim_thread_has_context() { return thread_has_context; }
+
 extern "C" void sim_break_link(int source, int destination, bool broken) {
   std::lock_guard lock(state.mutex);
   if (broken)

@@ -96,6 +96,7 @@ struct State {
 
 State& state = *new State;  // leaked on purpose: tensors may die after static destructors
 thread_local DeviceIndex current_device = 0;
+thread_local bool thread_has_context = false;
 thread_local int current_stream[DEVICES] = {};
 
 DeviceIndex resolve(DeviceIndex i) {
