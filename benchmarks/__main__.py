@@ -55,7 +55,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--budget",
         type=float,
-        default=20,
+        default=30,
         help=f"seconds after which a workload starts no further {HEAT} rounds (%(default)s)",
     )
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "benchmarks.json")

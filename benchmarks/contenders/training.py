@@ -1,7 +1,6 @@
 """Ways to take a training step: the gradient of the batch's mean loss, then SGD."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -106,7 +105,7 @@ def data_parallel(name: str) -> Run:
 
 def processes(name: str) -> Run:
     """`grad_and_value` on Gloo. As under DDP, each process holds only its own rows."""
-    distributed = import_module("fpar.distributed")
+    distributed = fpar.distributed
     work = load(name)
     step = fpar.grad_and_value(work.functional_loss, devices=distributed.init())
     share = work.share(dist.get_rank(), CORES)
