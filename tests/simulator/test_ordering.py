@@ -118,6 +118,17 @@ def test_lanes_on_one_card_do_not_share_autocasts_casts_of_a_weight(in_lane):
     assert list(results) == [(torch.half, [[1] * 4])] * 3
 
 
+def test_a_buffer_copied_for_an_outer_lane_is_ready_in_the_inner_lane_that_asked():
+    norm = torch.nn.BatchNorm1d(1, affine=False).to(A)
+
+    def outer():
+        inner = lambda: torch.func.functional_call(norm, {}, ones()[:, None]).shape
+        fpar.parallel_apply(inner, devices=[A], streams=[torch.Stream(A)])
+
+    fpar.parallel_apply(outer, devices=[A, A])
+    assert norm.running_mean.tolist() == pytest.approx([0.1])
+
+
 def test_prefetched_batches_are_ready_and_may_be_freed_while_in_use():
     doubled = [2 * shards[0] for shards in fpar.prefetch([ones("cpu")] * 2, [A])]
     assert [x.tolist() for x in doubled] == [[2] * 4] * 2
