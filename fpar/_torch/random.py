@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 
-from . import random_ops, random_state
-from .random_seeds import Seeds
+from fpar._torch import random_ops, random_state
+from fpar._torch.random_seeds import Seeds
 
 __all__ = ["Seeds", "install"]
 

@@ -10,7 +10,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo import eval_frame
 
-from .shared_compiles import share_compiles
+from fpar._torch.shared_compiles import share_compiles
 
 F = TypeVar("F", bound=Callable[..., Any])
 

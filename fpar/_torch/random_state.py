@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from .random_ops import indexed
-from .random_seeds import CPU, Generators, current, never_compiled
+from fpar._torch.random_ops import indexed
+from fpar._torch.random_seeds import CPU, Generators, current, never_compiled
 
 
 def install() -> None:
