@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fpar._axis import Operands
+from fpar._operands import Operands
 from fpar._replay import asks_the_map, replaying
 from fpar._torch import checkpoints, transforms
 from fpar._torch.compiling import eager

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._axis import Operands, running_lane
+from fpar._axis import running_lane
 from fpar._devices import is_integer
 from fpar._group import Header
+from fpar._operands import Operands
 from fpar._reductions import check_op, combine, mean_from_sum, summable, widened
 from fpar._replay import asks_the_map
 from fpar._streams import current

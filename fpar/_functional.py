@@ -13,8 +13,7 @@ from fpar._torch.modules import call_on_shell
 def functional(module: nn.Module, method: str = "forward") -> Callable[..., Any]:
     """Return `f(params, *args, **kwargs)`, which runs `module` with `params` in place of its own.
 
-    >>> import torch
-    >>> f = functional(nn.Linear(2, 1, bias=False))
+    >>> f = fpar.functional(torch.nn.Linear(2, 1, bias=False))
     >>> f({"weight": torch.tensor([[1.0, 2.0]])}, torch.ones(2))
     tensor([3.])
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._trees.leaves import is_array
+from fpar._trees.leaves import is_array, is_inexact
 
 # Sums are not here: they are linear, so they are added up on the way rather than afterwards.
 COMBINE: dict[Any, Callable[[Any, Any], Any]] = {
@@ -40,7 +40,7 @@ def widened(tensor: Tensor) -> Tensor:
     """In a dtype whose sum overflows only if the mean would."""
     if tensor.dtype == torch.float16:
         return tensor.float()
-    return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.long()
+    return tensor if is_inexact(tensor) else tensor.long()
 
 
 def mean_from_sum(total: Tensor, count: int, like: Tensor) -> Tensor:
@@ -53,12 +53,12 @@ def mean_from_sum(total: Tensor, count: int, like: Tensor) -> Tensor:
 def combine(op: str, values: Sequence[Any], where: object) -> Any:
     """Reduce tensors, arrays or numbers, in order."""
     first = values[0]
-    if isinstance(first, Tensor) and op != "prod" and first.layout != torch.strided:
-        raise TypeError(
-            f"{where} is {first.layout}, but op {op!r} needs dense tensors. Convert it."
-        )
     if isinstance(first, Tensor):
-        inexact, unordered = first.is_floating_point() or first.is_complex(), first.is_complex()
+        if op != "prod" and first.layout != torch.strided:
+            raise TypeError(
+                f"{where} is {first.layout}, but op {op!r} needs dense tensors. Convert it."
+            )
+        inexact, unordered = is_inexact(first), first.is_complex()
     else:
         inexact, unordered = isinstance(first, (float, complex)), isinstance(first, complex)
     if (op in ("and", "or", "xor") and inexact) or (op in ("max", "min") and unordered):

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from fpar._display.style import clip
 from fpar._torch.sizes import bytes_held
-from fpar._trees.containers import open_container
-from fpar._trees.leaves import is_array, is_sequence
+from fpar._trees.containers import ATOMS, open_container
+from fpar._trees.leaves import PLAIN_TENSORS, is_array, is_sequence
 from fpar._trees.structure import MAX_DEPTH
 
 MAX_ROWS = 16
 _MAX_NODES = 400_000  # Over all lanes.
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+_PLAIN = (*ATOMS, torch.dtype, torch.device)
 
 
 class Leaf(NamedTuple):
@@ -107,7 +107,7 @@ class Survey:
 
     def _remarks(self, tensor: Tensor) -> str:
         remarks = []
-        if type(tensor) not in (Tensor, torch.nn.Parameter):
+        if type(tensor) not in PLAIN_TENSORS:
             remarks.append(type(tensor).__name__)
         if tensor.layout is not torch.strided:
             remarks.append(str(tensor.layout).removeprefix("torch."))

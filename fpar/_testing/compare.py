@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fpar._testing.trial import Result, dense
-from fpar._trees.leaves import as_tensor, is_array, is_number
+from fpar._trees.leaves import as_tensor, is_array, is_inexact, is_number
 
 # Looser than torch.testing's: splitting changes the order of long sums.
 _RTOL = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -42,7 +42,7 @@ def first_difference(
 
 def _default_rtol(value: Any) -> float:
     tensor = _as_numbers(value)
-    if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
+    if tensor is None or not is_inexact(tensor):
         return 0.0
     dtypes = [torch.float32 if is_number(value) else tensor.real.dtype]  # Perhaps an `item()`.
     if isinstance(value, Tensor) and torch.is_autocast_enabled(value.device.type):
@@ -78,7 +78,7 @@ def _compare(
         return f"has shape {tuple(got.shape)}, not {tuple(want.shape)}", "shape"
     if got.dtype != want.dtype and not is_number(whole):
         return f"has dtype {got.dtype}, not {want.dtype}", "value"
-    if want.is_floating_point() or want.is_complex() or got.dtype != want.dtype:
+    if is_inexact(want) or got.dtype != want.dtype:
         wide = torch.promote_types(want.dtype, torch.double)
         got, want = got.to(wide), want.to(wide)
         if atol is None:

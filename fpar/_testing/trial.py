@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fpar._maps import data_parallel, parallel_apply
-from fpar._trees.leaves import keep_subclass
+from fpar._trees.leaves import is_inexact, keep_subclass
 from fpar._trees.mapping import map_together
 from fpar._trees.structure import Prefix, Structure, flatten
 
@@ -75,9 +75,10 @@ class Trial:
 
     def in_each_lane(self, like: Result, position: int) -> Tensor:
         """The values that the lanes give at one leaf, stacked."""
-        pick = lambda *args: like.structure.align(self.fn(*args), "one lane", "another", "")[
-            position
-        ]
+
+        def pick(params: Any, shard: Any) -> Any:
+            return like.structure.align(self.fn(params, shard), "one lane", "another", "")[position]
+
         options: dict[str, Any] = {**self.options, "out_dims": "stack", "pad": None}
         run = lambda: data_parallel(pick, *self._fresh_arguments(), self.devices, **options)
         return _without_trace(run, self.home, 0)
@@ -98,14 +99,10 @@ class Trial:
 
 def _copy(tree: Any, train_all: bool) -> Any:
     def copy(tensor: Tensor) -> Tensor:
-        train = tensor.requires_grad or (train_all and _is_inexact(tensor))
+        train = tensor.requires_grad or (train_all and is_inexact(tensor))
         return keep_subclass(tensor.detach().clone(), tensor).requires_grad_(train)
 
     return map_together(lambda tensors: list(map(copy, tensors)), tree, CALLER)
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _trainable(tree: Any, name: str) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch._C import _autograd as autograd
 
-_MODULE = "torch.utils.checkpoint"
+MODULE = "torch.utils.checkpoint"
 
 
 class Recomputation:
@@ -46,7 +46,7 @@ def recomputations() -> list[Recomputation]:
     found = []
     for pack, _ in stack:
         # Only the hook's closure leads to the checkpoint's state.
-        if getattr(pack, "__module__", None) == _MODULE and "frame" in pack.__code__.co_freevars:
+        if getattr(pack, "__module__", None) == MODULE and "frame" in pack.__code__.co_freevars:
             frame = pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
             if not isinstance(frame.recompute_fn, Recomputation):
                 frame.recompute_fn = Recomputation(frame.recompute_fn)
@@ -59,6 +59,6 @@ def in_reentrant_checkpoint() -> bool:
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return False
     frame: Any = sys._getframe()
-    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != ("forward", _MODULE):
+    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != ("forward", MODULE):
         frame = frame.f_back
     return frame is not None

@@ -12,12 +12,11 @@ import torch
 from torch._C import _autograd as autograd
 from torch._functorch import pyfunctorch
 
-from fpar._torch import transforms
+from fpar._torch import checkpoints, transforms
 from fpar._torch.profiler import SharedProfiler
 
 T = TypeVar("T")
 C: Any = torch._C
-_CHECKPOINT = "torch.utils.checkpoint"
 
 autocast_off: Callable[[], AbstractContextManager[Any]] = C._DisableAutocast
 profiling: Callable[[], bool] = autograd._profiler_enabled
@@ -69,7 +68,7 @@ class Context:
                     stack.enter_context(mode())
                 return self.run(True, fn, *args)
         # With a backward thread for each device, lanes on one card would deadlock in a collective.
-        threaded = C._is_multithreading_enabled()
+        threaded, grad = C._is_multithreading_enabled(), torch.is_grad_enabled()
         try:
             C._set_multithreading_enabled(False)
             C._set_grad_enabled(self._grad)
@@ -77,7 +76,7 @@ class Context:
             return fn(*args)
         finally:
             C._set_multithreading_enabled(threaded)
-            C._set_grad_enabled(self._grad)
+            C._set_grad_enabled(grad)
 
 
 def outside_checkpoint(fn: Callable[[], T]) -> T:
@@ -86,12 +85,12 @@ def outside_checkpoint(fn: Callable[[], T]) -> T:
         return fn()
     with ExitStack() as stack:
         while hooks := autograd._top_saved_tensors_default_hooks(False):
-            if getattr(hooks[0], "__module__", None) != _CHECKPOINT:
+            if getattr(hooks[0], "__module__", None) != checkpoints.MODULE:
                 break
             autograd._pop_saved_tensors_default_hooks()
             stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
         while count := C._len_torch_dispatch_stack():
-            if type(C._get_dispatch_stack_at(count - 1)).__module__ != _CHECKPOINT:
+            if type(C._get_dispatch_stack_at(count - 1)).__module__ != checkpoints.MODULE:
                 break
             stack.callback(C._push_on_torch_dispatch_stack, C._pop_torch_dispatch_stack(None))
         return fn()

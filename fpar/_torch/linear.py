@@ -74,10 +74,10 @@ class Linear:
         unused = [None] * len(anchors)
 
         def backward(grads: Sequence[Any]) -> list[Any]:
-            return list(chain(*self.transpose(_columns(grads, width)), unused))
+            return list(chain(*self.transpose(as_columns(grads, width)), unused))
 
         linked = link(backward, flat + anchors, list(chain(*outputs)))
-        return _columns(linked, width)
+        return as_columns(linked, width)
 
 
 def apply(op: Linear, columns: Columns) -> Columns:
@@ -254,5 +254,5 @@ def _map(
     return [[fn(t) if flag else t for t, flag in zip(column, only)] for column in columns]
 
 
-def _columns(flat: Sequence[Any], width: int) -> list[list[Any]]:
+def as_columns(flat: Sequence[Any], width: int) -> list[list[Any]]:
     return [list(flat[start : start + width]) for start in range(0, len(flat), width)]

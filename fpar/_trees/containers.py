@@ -17,7 +17,7 @@ from fpar._torch import pytree
 from fpar._trees.leaves import holds_tensors
 from fpar._trees.tensordicts import is_tensordict, open_tensordict
 
-_ATOMS = (type(None), bool, int, float, complex, str, bytes)
+ATOMS = (type(None), bool, int, float, complex, str, bytes)
 
 
 class Container(NamedTuple):
@@ -47,7 +47,7 @@ def open_container(node: Any) -> Opened | None:
         return Container(dict, keys, lambda values: dict(zip(keys, values))), list(node.values())
     if cls is tuple or cls is list:
         return Container(cls, range(len(node)), cls), node
-    if cls in _ATOMS or isinstance(node, torch.Tensor):
+    if cls in ATOMS or isinstance(node, torch.Tensor):
         return None
     if cls is PackedSequence:
         return _open_packed(node)
@@ -88,15 +88,16 @@ def _open_dataclass(node: Any) -> Opened:
     # What was cached for these children would be stale for others.
     extras = [name for name in getattr(node, "__dict__", ()) if not cached(name)]
     keys = list(dict.fromkeys([*fields, *extras]))
-
-    def build(values: list[Any]) -> Any:
-        # Without __init__, or __post_init__ would be applied a second time.
-        twin = object.__new__(cls)
-        for key, value in zip(keys, values):
-            object.__setattr__(twin, key, value)
-        return twin
-
+    build = functools.partial(build_dataclass, cls, keys)
     return Container(cls, keys, build, dotted=True), [getattr(node, key) for key in keys]
+
+
+def build_dataclass(cls: type, keys: Sequence[str], values: Sequence[Any]) -> Any:
+    """Without `__init__`, or `__post_init__` would be applied a second time."""
+    twin: Any = object.__new__(cls)
+    for key, value in zip(keys, values):
+        object.__setattr__(twin, key, value)
+    return twin
 
 
 def _like_mapping(template: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
@@ -138,4 +139,4 @@ def _construct(cls: Any, items: dict[Any, Any]) -> Any:
 
 
 def _is_bulky(value: Any) -> bool:
-    return type(value) not in _ATOMS and (isinstance(value, Collection) or holds_tensors(value))
+    return type(value) not in ATOMS and (isinstance(value, Collection) or holds_tensors(value))

@@ -36,6 +36,10 @@ def is_number(value: Any) -> bool:
     return numpy is not None and isinstance(value, (numpy.number, numpy.bool_))
 
 
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def is_sequence(value: Any) -> bool:
     return type(value) is list or type(value) is tuple
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fpar._torch.transforms import untransformed
-from fpar._trees.containers import Container, open_container
+from fpar._trees.containers import Container, build_dataclass, open_container
 from fpar._trees.leaves import holds_tensors, is_array
 from fpar._trees.structure import MAX_DEPTH
 
@@ -163,10 +163,7 @@ class Decoder:
             return twin
         if cls is None or context is not None or not dataclasses.is_dataclass(cls):
             raise self._cannot_travel(name)
-        twin = object.__new__(cls)  # type: ignore[arg-type]
-        for key, value in zip(keys, values):
-            object.__setattr__(twin, key, value)
-        return twin
+        return build_dataclass(cls, keys, values)  # type: ignore[arg-type]
 
     def _read_objects(self, own: Any, shape: list[int], items: list[Any]) -> Any:
         array = sys.modules["numpy"].empty(len(items), dtype=object)

@@ -24,7 +24,15 @@ from fpar._torch import transforms
 from fpar._torch.context import autocast_off
 from fpar._torch.graph import link
 from fpar._torch.here import here
-from fpar._torch.linear import Columns, Linear, apply, requiring_grad, track, with_tangent
+from fpar._torch.linear import (
+    Columns,
+    Linear,
+    apply,
+    as_columns,
+    requiring_grad,
+    track,
+    with_tangent,
+)
 from fpar.distributed._closures import mark
 from fpar.distributed._wire import Wire
 
@@ -113,7 +121,7 @@ class Move(Linear):
             if (op := self.partner()) is None:
                 return [None] * len(devices) + unused
             op.label, op.header = "", self._named("the backward of {}" + self.label)
-            columns = [list(grads[i : i + width]) for i in range(0, len(grads) - 1, width)]
+            columns = as_columns(grads[:-1], width)
             found = chain(*op.of_gradients(columns, blanks, len(devices) // width))
             return [g if g is None else g.to(device) for g, device in zip(found, devices)] + unused
 
@@ -124,7 +132,7 @@ class Move(Linear):
         depth = transforms.depth()
         if self.ties.tokens is not None and not self.to_whole and depth <= self.ties.depth:
             self.ties.tokens[key] = depth, token
-        return [linked[i : i + width] for i in range(0, len(linked), width)]
+        return as_columns(linked, width)
 
     def of_gradients(
         self, grads: list[list[Any]], blanks: list[list[Blank]], count: int

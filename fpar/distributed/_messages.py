@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpar._torch.sizes import sparse_parts
 from fpar.distributed._codec import torch_constant, torch_name
 
 _ALIGNMENT = 16  # The widest element.
@@ -29,17 +30,17 @@ class Message:
                 "quantized or MKL-DNN ones. Convert it first."
             )
         if tensor.layout != torch.strided:
-            layout = torch_name(tensor.layout)
-            return [layout, list(tensor.shape), list(map(self._add, _components(tensor)))]
+            parts = sparse_parts(tensor.coalesce() if tensor.is_sparse else tensor)
+            return [torch_name(tensor.layout), list(tensor.shape), list(map(self._add, parts))]
         strides = None if tensor.is_contiguous() else dense_strides(tensor)
         spec = ["strided", torch_name(tensor.dtype), list(tensor.shape), strides]
         self._parts.append((tensor, spec))
         return spec
 
     def write(self, buffer: Tensor) -> None:
-        reader = _Slots(buffer)
+        slots = _Slots(buffer)
         for tensor, spec in self._parts:
-            reader.next(spec).copy_(tensor)
+            slots.next(spec).copy_(tensor)
 
 
 def size(specs: Sequence[Spec]) -> int:
@@ -85,12 +86,3 @@ class _Slots:
 
 def _padded(name: str, shape: list[int]) -> int:
     return -(-math.prod(shape) * torch_constant(name).itemsize // _ALIGNMENT) * _ALIGNMENT
-
-
-def _components(tensor: Tensor) -> list[Tensor]:
-    if tensor.is_sparse:
-        tensor = tensor.coalesce()
-        return [tensor.indices(), tensor.values()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
