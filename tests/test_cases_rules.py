@@ -239,3 +239,12 @@ def test_the_moves_say_what_is_wrong():
         fpar.reduce([X, X], op="xor")
     with raises(TypeError, "replicate: tree is a Linear", "named_parameters"):
         fpar.replicate(torch.nn.Linear(1, 1), CPUS)
+
+
+@pytest.mark.parametrize(("dtype", "top"), [("uint8", 255), ("int8", 127), ("float16", 60000)])
+def test_a_mean_of_narrow_values_does_not_overflow(dtype, top):
+    arrays = [np.array([top, low], dtype) for low in (0, 3, 6)]
+    assert fpar.reduce(arrays, op="mean").tolist() == [top, 3]
+    mean = fpar.reduce(list(map(torch.from_numpy, arrays)), op="mean")
+    assert mean.tolist() == [top, 3]
+    assert mean.dtype == (torch.from_numpy(arrays[0]) / 3).dtype

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fpar import _streams as streams
 from fpar._group import Group
-from fpar._reductions import COMBINE, combine, summable
+from fpar._reductions import COMBINE, combine, mean_from_sum, summable, widened
 from fpar._shards import make_shards
 from fpar._torch.context import autocast_off
 from fpar._transfer import mute
@@ -73,6 +73,7 @@ class _Join:
             for i, tree in enumerate(trees[1:], 1)
         ]
         self.pads = _pad_values(rules.pad, trees[0], first, self.structure)
+        self.own = self.lanes[next(iter(group.places))]  # Another process's have no subclass.
         self.results = list(first)
 
     def result(self) -> Any:
@@ -108,14 +109,17 @@ class _Join:
             with streams.on(place):
                 parts[lane] = [self.term(lane, position) for position in positions]
         for position, value in zip(positions, self.group.total(parts, self.device)):
+            like = self.own[position]
             if self.dims[position] == "mean" and self.rules.shares is None:
-                value = value / len(self.lanes)
-            self.results[position] = keep_subclass(value, self.lanes[0][position])
+                value = mean_from_sum(value, len(self.lanes), like)
+            self.results[position] = keep_subclass(value, like)
 
     def term(self, lane: int, position: int) -> Tensor:
         value = summable(self.lanes[lane][position])
-        if self.dims[position] == "sum" or self.rules.shares is None:
+        if self.dims[position] == "sum":
             return value
+        if self.rules.shares is None:
+            return widened(value)
         share = float(self.rules.shares()[lane])
         return (value if share else mute([value])[0]) * share
 
@@ -126,7 +130,7 @@ class _Join:
         arrived = map(Tensors.replace, found, self.group.collect(parts, self.device))
         for position, values in zip(positions, zip(*arrived)):
             joined = self.join_data(position, values)
-            self.results[position] = keep_subclass(joined, self.lanes[0][position])
+            self.results[position] = keep_subclass(joined, self.own[position])
 
     def join_data(self, position: int, values: Sequence[Any]) -> Any:
         rule, first = self.dims[position], values[0]
@@ -162,6 +166,8 @@ class _Join:
         if arrays or all(map(is_number, values)):
             if rule == "mean" and self.rules.shares:
                 return sum(share * v for share, v in zip(self.rules.shares(), values) if share)
+            if rule == "mean" and arrays:  # Their sum could overflow a narrow dtype.
+                return sum(value / len(values) for value in values)
             if rule in ("sum", "mean"):
                 total = functools.reduce(operator.add, values, 0)
                 return total if rule == "sum" else total / len(values)
