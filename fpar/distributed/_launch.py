@@ -45,7 +45,7 @@ def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
 
     The job has been joined when `fn` starts, and listens on loopback only. If a process raises,
     the others are stopped and its exception is raised here. None outlives this call or this
-    process. It needs the `launch` extra: `pip install "fpar[launch]"`.
+    process. It needs the `launch` extra: `pip install cloudpickle loky`.
 
     Args:
         fn: It is sent by value, so it may be a lambda or come from a notebook's cell.
@@ -61,7 +61,7 @@ def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
         import cloudpickle
         from loky.backend import get_context
     except ImportError as missing:
-        raise ImportError(f'launch: {missing}. Run pip install "fpar[launch]".') from missing
+        raise ImportError(f"launch: {missing}. Run pip install cloudpickle loky.") from missing
     task = cloudpickle.dumps((fn, args))
     # Unlike multiprocessing's, these are neither forked nor made to run the main script again.
     context, workers = get_context("loky"), {}

@@ -7,6 +7,7 @@ buffer. So a process that has waited for a while looks there, for whoever has sa
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -53,6 +54,7 @@ class Link:
         if backend != "gloo":
             self.data = dist.new_group(backend=backend, timeout=late)
         self.operations = 0
+        self._user = threading.RLock()
         self.broken: str | None = None
         self.last_fault: str | None = None  # This process's, if it is the last thing that it sent.
         self.unfinished: list[Any] = []  # Operations that nobody waits for.
@@ -103,6 +105,19 @@ class Link:
             if reason is not None:
                 self._end(f"! {reason}", reason)
                 raise JobError(f"{action}: {reason}. {_AGAIN}")
+
+    @contextlib.contextmanager
+    def reserved(self, caller: str) -> Iterator[None]:
+        """A stretch in which no other thread may talk: messages are paired by their order."""
+        if not self._user.acquire(blocking=False):
+            raise RuntimeError(
+                f"{caller}: another thread of this process is in a call on the job's devices. "
+                "Make those calls from one thread, in the same order in every process."
+            )
+        try:
+            yield
+        finally:
+            self._user.release()
 
     @contextlib.contextmanager
     def committed(self) -> Iterator[None]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
@@ -65,7 +66,7 @@ class ProcessDevices(JobDevices):
             raise ValueError("fpar.distributed: that slice of the job's devices is empty.")
         return ProcessDevices([self[i] for i in lanes], [self.ranks[i] for i in lanes], self.rank)
 
-    def group(self, caller: str, streams: Streams | None, arguments: Iterable[Any] = ()) -> Group:
+    def group(self, caller: str, streams: Streams | None, arguments: Sequence[Any]) -> Group:
         link = ProcessDevices.link
         if link is None or link.rank != self.rank or link.size <= max(self.ranks):
             raise RuntimeError(
@@ -84,6 +85,7 @@ class _Call:
         self.ties, self.boundary = Ties(), Boundary(caller)
         self.peers: ProcessPeers | None = None  # Those of a map.
         self.entered, self.moves = 0, itertools.count(1)
+        self.reservation = contextlib.ExitStack()
 
 
 class Processes(Group):
@@ -106,7 +108,10 @@ class Processes(Group):
         self.expect("the list of processes that have rows", devices.ranks)
 
     def __enter__(self) -> Self:
-        self._call.entered += 1
+        call = self._call
+        if not call.entered:
+            call.reservation.enter_context(self._wire.link.reserved(self.caller))
+        call.entered += 1
         return super().__enter__()
 
     def __exit__(
@@ -121,10 +126,11 @@ class Processes(Group):
         if call.entered:
             return
         call.arguments, call.boundary.given, call.ties.tokens, call.peers = [], [], None, None
-        if error is not None:
-            call.channel.announce(error)
-        elif call.channel.claims:
-            call.channel.tell(RETURN)
+        with call.reservation:
+            if error is not None:
+                call.channel.announce(error)
+            elif call.channel.claims:
+                call.channel.tell(RETURN)
 
     def expect(self, what: str, value: object) -> None:
         self._call.channel.claims.append((what, repr(value)))

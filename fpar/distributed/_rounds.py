@@ -62,7 +62,8 @@ class Channel:
 
     def tell(self, header: Header, value: Any = None) -> list[Any]:
         """Every process's JSON value."""
-        return self.post(header, value).result()
+        with self.link.reserved(self.caller):
+            return self.post(header, value).result()
 
     def tell_each(self, header: Header, values: Sequence[Any]) -> list[Any]:
         """Give `values[i]` to process i, and return what each gave to this one."""

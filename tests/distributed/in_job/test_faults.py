@@ -1,6 +1,7 @@
 """Processes that disagree, raise or stall. Each gets an error, and the job can go on."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -172,3 +173,15 @@ def test_the_jobs_devices_are_refused_after_shutdown(job):
     assert type(fpar.devices()) is tuple
     with pytest.raises(RuntimeError, match="a job that this process is not in"):
         fpar.scatter(torch.ones(3), job)
+
+
+@pytest.mark.parametrize("intrude", [fpar.scatter, fpar.spmd(torch.neg)])
+def test_a_second_thread_is_refused_and_the_running_call_is_unharmed(job, intrude):
+    def fn(x):
+        with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="another thread"):
+            pool.submit(intrude, ONES).result()
+        return x * fpar.psum(1)
+
+    same(fpar.spmd(fn)(ONES), 3 * ONES)
+    with ThreadPoolExecutor(1) as pool:  # In turn, any thread may call.
+        same(pool.submit(fpar.spmd(torch.neg), ONES).result(), -ONES)
