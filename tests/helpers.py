@@ -1,5 +1,6 @@
 """What many tests share."""
 
+import inspect
 import subprocess
 import sys
 import textwrap
@@ -18,6 +19,10 @@ class Batch(NamedTuple):
     y: torch.Tensor
 
 
+class Tagged(torch.Tensor):
+    """Its results are of its class, as a subclass's are by default."""
+
+
 def randn(*shape, **options):
     return torch.randn(shape, dtype=torch.double, **options)
 
@@ -34,6 +39,13 @@ def run_script(source, timeout=60):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def public_names():
+    for module in fpar, fpar.distributed, fpar.testing:
+        for name in module.__all__:
+            if not inspect.ismodule(value := getattr(module, name)):
+                yield f"{module.__name__}.{name}", value
 
 
 def _scalar(f):

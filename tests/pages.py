@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 
 def code_of(page):
     """The page's Python blocks as one program, with the page's own line numbers."""
-    text, program = page.read_text(), ""
+    text, program = page.read_text(encoding="utf-8"), ""
     for block in re.finditer(r"^```python[^\n]*\n(.*?)^```", text, re.M | re.S):
         program += "\n" * (text.count("\n", 0, block.start(1)) - program.count("\n")) + block[1]
     return program

@@ -6,6 +6,7 @@ import inspect
 import re
 
 import fpar
+from tests.helpers import public_names
 from tests.pages import ROOT
 
 SOURCES = {
@@ -25,13 +26,6 @@ LAYERS = [
 ]
 
 
-def public():
-    for module in fpar, fpar.distributed, fpar.testing:
-        for name in module.__all__:
-            if not inspect.ismodule(value := getattr(module, name)):
-                yield f"{module.__name__}.{name}", value
-
-
 def bare_signature(function):
     parameters = inspect.signature(function).parameters.values()
     return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
@@ -40,7 +34,8 @@ def bare_signature(function):
 def test_public_names_and_signatures_are_as_released():
     """Add a line or a keyword to the stored list if need be, but never change or remove one."""
     released = (ROOT / "tests/stored/api.txt").read_text().splitlines()
-    assert sorted(f"{name}{bare_signature(value)}" for name, value in public()) == sorted(released)
+    current = [f"{name}{bare_signature(value)}" for name, value in public_names()]
+    assert sorted(current) == sorted(released)
 
 
 def test_nothing_else_looks_public():
@@ -49,7 +44,7 @@ def test_nothing_else_looks_public():
 
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: (\S+)", (ROOT / "docs/reference.md").read_text(), re.M)
-    assert sorted(listed) == sorted(name for name, _ in public())
+    assert sorted(listed) == sorted(name for name, _ in public_names())
 
 
 def imports(module):

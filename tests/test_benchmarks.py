@@ -7,7 +7,8 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
+
+from tests.pages import ROOT
 
 RIGGED = """
 import json, os, torch
@@ -35,10 +36,9 @@ print(json.dumps(race(contenders, "rigged", rounds=2, budget=60)))
 
 
 def python(*args):
-    root = Path(__file__).parent.parent
     env = os.environ | {"OMP_WAIT_POLICY": "PASSIVE"}  # Spinning threads crawl on a busy machine.
     done = subprocess.run(
-        [sys.executable, *args], cwd=root, env=env, capture_output=True, text=True
+        [sys.executable, *args], cwd=ROOT, env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import fpar
-from tests.helpers import CPUS, randn, same
+from tests.helpers import CPUS, Tagged, randn, same
 
 
 def round_trip(tree, **options):
@@ -184,10 +184,6 @@ def test_ties_hold_in_params_detached_replicas_and_arrays():
     assert all(map(tied, fpar.replicate((w, w), CPUS, detach=True)))
     fn = lambda params, batch: tied(params) and tied(batch)
     assert fpar.data_parallel(fn, (w, w), (array, array), CPUS, out_dims=None)
-
-
-class Tagged(Tensor):
-    """Its results are of its class, as a subclass's are by default."""
 
 
 class Shedding(Tensor):

@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.pages import ROOT
+
 RING = [(0, 1), (1, 2), (2, 3), (3, 0)]
 # Each is a name, and options in fpar's spelling. Every lane has an array of shape (4, 8).
 CASES = [
@@ -106,8 +108,7 @@ def oracle():
     }
     # As a module, so that this folder's files do not hide those of the standard library.
     command = [sys.executable, "-m", "tests.test_jax"]
-    root = os.path.dirname(os.path.dirname(__file__))
-    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=root, timeout=110)
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=110)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

@@ -6,6 +6,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from fpar._packing import plan
 from fpar._torch.memory import blocks, is_ordinary
+from tests.helpers import Tagged
 
 
 class Wrapper(torch.Tensor):
@@ -19,10 +20,6 @@ class Wrapper(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         raise NotImplementedError(func)
-
-
-class Tagged(torch.Tensor):
-    pass
 
 
 def kinds():

@@ -1,10 +1,8 @@
 """Modules in lanes use the weights that they are given, and stay as they were."""
 
 import copy
-import functools
 import gc
 import threading
-import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,47 +15,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fpar
-
-LANES = ["cpu"] * 3
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-def other_weights(model):
-    return {k: (torch.randn_like(v) / 2).requires_grad_() for k, v in model.named_parameters()}
-
-
-def in_lanes(model, params, x, **options):
-    return fpar.data_parallel(
-        lambda p, x: functional_call(model, p, x, **options), params, x, LANES
-    )
-
-
-def assert_matches_torch(model, params=None, x=None, **options):
-    params = other_weights(model) if params is None else params
-    x = torch.randn(7, 4) if x is None else x
-    own = dict(model.named_parameters())
-    got = in_lanes(model, params, x, **options)
-    assert all(own[name] is p for name, p in model.named_parameters())
-    want = functional_call(model, params, x, **options)
-    assert_close(got, want)
-    leaves = [p for p in params.values() if p is not None and p.requires_grad]
-    grads = [torch.autograd.grad(y.square().sum(), leaves, allow_unused=True) for y in (got, want)]
-    assert_close(*grads, rtol=1e-4, atol=1e-4)
-
-
-class Net(nn.Module):
-    """Two layers, and whatever `run(self, x)` does with them."""
-
-    def __init__(self, run=lambda self, x: self.b(self.a(x).tanh())):
-        super().__init__()
-        self.a, self.b, self.run = nn.Linear(4, 4), nn.Linear(4, 4), run
-
-    def forward(self, x):
-        return self.run(self, x)
+from tests.helpers import CPUS
+from tests.modules import Net, assert_matches_torch, in_lanes, other_weights
 
 
 def test_lanes_inside_one_module_at_once_each_see_their_own_weights():
@@ -71,7 +30,7 @@ def test_lanes_inside_one_module_at_once_each_see_their_own_weights():
 
     model, x = Net(run), torch.arange(7.0)[:, None].expand(7, 4)
     got = fpar.data_parallel(
-        lambda _, x: functional_call(model, {"a.bias": x[0]}, x * 0), {}, x, LANES
+        lambda _, x: functional_call(model, {"a.bias": x[0]}, x * 0), {}, x, CPUS
     )
     assert got[:, 0].tolist() == [0, 0, 0, 3, 3, 5, 5]
 
@@ -175,7 +134,7 @@ def test_reassigned_entry_is_written_back_to_the_dict():
 
     model, x = Net(run), torch.randn(7, 4)
     model.total = own = torch.zeros(4)
-    assert_close(fpar.data_parallel(fn, {}, x, LANES), x + 1)
+    assert_close(fpar.data_parallel(fn, {}, x, CPUS), x + 1)
     assert model.total is own
 
 
@@ -187,7 +146,7 @@ def test_cached_parametrizations_are_not_shared_between_calls():
         return [functional_call(model, p, x) for p in params]
 
     with parametrize.cached():
-        got = fpar.data_parallel(fn, params, x, LANES)
+        got = fpar.data_parallel(fn, params, x, CPUS)
     assert_close(got, fn(params, x))
 
 
@@ -264,111 +223,6 @@ def test_a_call_holds_no_tensor_and_no_module(build):
         gc.enable()
 
 
-# Modules that refer to themselves.
-
-
-class Helper:
-    def __init__(self, model):
-        self.model, self.myself = model, self
-
-    def __call__(self, x):
-        return self.model.a(x)
-
-
-def recursive(model):
-    def go(x, depth=2):
-        return go(model.a(x), depth - 1) if depth else x
-
-    return go
-
-
-def through_a_global(model):
-    scope = {"layer": model.a}
-    return eval("lambda x: layer(x)", scope)
-
-
-def holding(wrap, unwrap):
-    def build(model):
-        held = wrap(model.a)
-        return lambda x: unwrap(held)(x)
-
-    return build
-
-
-@pytest.mark.parametrize(
-    "refer",
-    [
-        Helper,
-        recursive,
-        through_a_global,
-        lambda model: model.a.forward,
-        lambda model: lambda x: model.a(x),
-        lambda model: lambda x, layer=model.a: layer(x),
-        lambda model: lambda x, *, layer=model.a: layer(x),
-        lambda model: functools.partial(nn.Linear.forward, model.a),
-        lambda model: torch.no_grad()(torch.enable_grad()(model.a.forward)),
-        lambda model: Helper(model).__call__,
-        holding(lambda a: [a], lambda held: held[0]),
-        holding(lambda a: [a] * 300, lambda held: held[-1]),
-        holding(lambda a: {"key": (a,)}, lambda held: held["key"][0]),
-        holding(lambda a: {a}, lambda held: next(iter(held))),
-        holding(lambda a: types.SimpleNamespace(a=a), lambda held: held.a),
-        holding(nn.Sequential, lambda held: held),
-        holding(weakref.ref, lambda held: held()),
-        holding(weakref.proxy, lambda held: held),
-    ],
-)
-def test_self_reference_uses_the_given_weights(refer):
-    model = Net(lambda self, x: self.b(self.indirect(x)))
-    vars(model)["indirect"] = refer(model)
-    assert_matches_torch(model)
-
-
-def test_wrapped_forward_uses_the_given_weights():
-    model = Net()
-    inner = model.forward
-    model.forward = functools.wraps(inner)(lambda x: 2 * inner(x))
-    assert_matches_torch(model)
-
-
-def test_class_that_names_its_instance_uses_the_given_weights():
-    class Careless(Net):
-        def forward(self, x):
-            return model.a(x)
-
-    model = Careless()
-    assert_matches_torch(model)
-
-
-@pytest.mark.parametrize("registered", [False, True])
-def test_back_reference_to_the_parent_uses_the_given_weights(registered):
-    model = Net(lambda self, x: self.child(x))
-    model.child = Net(lambda self, x: self.parent.a(self.a(x)))
-    if registered:
-        model.child.parent = model
-    else:
-        vars(model.child)["parent"] = model
-    params, x = other_weights(model), torch.randn(7, 4)
-    want = functional_call(model, params, x, tie_weights=False)
-    assert_close(in_lanes(model, params, x), want)
-
-
-def test_submodule_passed_as_an_argument_uses_the_given_weights():
-    class Applies(Net):
-        def forward(self, x, layer):
-            return layer(x)
-
-    model = Applies()
-    assert_matches_torch(model, kwargs={"layer": model.b})
-
-
-def test_self_reference_that_cannot_be_copied_raises():
-    model = Net(lambda self, x: self.indirect(x))
-    model.indirect = functools.lru_cache(model.a.forward)
-    with pytest.raises(TypeError, match="refers to itself through a _lru_cache_wrapper"):
-        in_lanes(model, other_weights(model), torch.randn(7, 4))
-
-
 # Buffers.
 
 
@@ -403,7 +257,7 @@ def test_reassigned_buffer_in_a_dict_that_the_lanes_share_gets_the_mean():
     model, x = assigns_its_buffer(lambda self, x: self.kept + x.mean(0)), torch.randn(7, 4)
     buffers = {"kept": torch.zeros(4)}
     twice = lambda _, x: functional_call(model, buffers, functional_call(model, buffers, x))
-    fpar.data_parallel(twice, {}, x, LANES)
+    fpar.data_parallel(twice, {}, x, CPUS)
     assert_close(buffers["kept"], 2 * x.mean(0))
 
 
@@ -432,7 +286,7 @@ def test_functional_runs_any_method_in_and_outside_lanes():
     params, encode = other_weights(model), fpar.functional(model, "encode")
     want = 2 * nn.functional.linear(x, params["a.weight"], params["a.bias"])
     assert_close(encode(params, x, params=2), want)
-    assert_close(fpar.data_parallel(lambda p, x: encode(p, x, params=2), params, x, LANES), want)
+    assert_close(fpar.data_parallel(lambda p, x: encode(p, x, params=2), params, x, CPUS), want)
 
 
 def test_functional_updates_buffers_as_torch_does():

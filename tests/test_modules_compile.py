@@ -7,8 +7,8 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 import fpar
+from tests.helpers import CPUS
 
-LANES = ["cpu"] * 3
 # The compiler probes `.grad` and hides the warning, unless warnings are fatal.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
 
@@ -38,7 +38,7 @@ def assert_right_and_compiled_once(fn, model, graphs, prefix="", count=1):
     for _ in range(3):
         params = {k: torch.randn_like(v).requires_grad_() for k, v in model.named_parameters()}
         x = torch.randn(9, 4)
-        got = fpar.data_parallel(fn, {prefix + k: v for k, v in params.items()}, x, LANES)
+        got = fpar.data_parallel(fn, {prefix + k: v for k, v in params.items()}, x, CPUS)
         hidden = nn.functional.linear(x, params["a.weight"], params["a.bias"]).tanh()
         want = nn.functional.linear(hidden, params["b.weight"], params["b.bias"])
         assert_close(got, want)
@@ -97,9 +97,9 @@ def test_compiled_function_gives_each_lane_its_own_buffers(graphs, backend):
     params = dict(model.named_parameters())
     fn(params, x[:3])  # What was compiled outside lanes must not be reused in them.
     model.middle.reset_running_stats()
-    fpar.data_parallel(fn, params, x, LANES)
+    fpar.data_parallel(fn, params, x, CPUS)
     assert_close(model.middle.running_mean, 0.1 * model.a(x).mean(0))
     assert model.middle.num_batches_tracked == 1
     before = len(graphs)
-    fpar.data_parallel(fn, params, x, LANES)
+    fpar.data_parallel(fn, params, x, CPUS)
     assert len(graphs) == before

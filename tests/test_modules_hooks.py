@@ -10,8 +10,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 import fpar
-
-LANES = ["cpu"] * 3
+from tests.helpers import CPUS
 
 
 @pytest.fixture
@@ -24,11 +23,11 @@ def assert_matches_one_device(fn, model):
     params = {name: torch.randn_like(p) for name, p in model.named_parameters()}
     for _ in range(10):
         x = torch.randn(7, 4)
-        assert_close(fpar.data_parallel(fn, params, x, LANES), fn(params, x))
+        assert_close(fpar.data_parallel(fn, params, x, CPUS), fn(params, x))
 
 
 def in_lanes(model, x):
-    return fpar.data_parallel(lambda p, x: functional_call(model, p, x), {}, x, LANES)
+    return fpar.data_parallel(lambda p, x: functional_call(model, p, x), {}, x, CPUS)
 
 
 def keep(module, args, output, store):
@@ -244,7 +243,7 @@ def test_loss_on_caught_features_has_the_one_device_gradient(model, micro_batch)
         return functional_call(model, params, x).mean() + torch.cat(store).square().mean()
 
     params, x = dict(model.named_parameters()), torch.randn(7, 4)
-    got = fpar.grad_and_value(loss, devices=LANES, micro_batch=micro_batch)(params, x)
+    got = fpar.grad_and_value(loss, devices=CPUS, micro_batch=micro_batch)(params, x)
     assert_close(got, torch.func.grad_and_value(loss)(params, x))
 
 
@@ -254,7 +253,7 @@ def test_nested_lanes_run_the_hook_of_the_lane_that_made_them(model):
             return in_lanes(model, x)
 
     x = torch.randn(7, 4)
-    assert_close(fpar.data_parallel(fn, {}, x, LANES), model(x) + 1)
+    assert_close(fpar.data_parallel(fn, {}, x, CPUS), model(x) + 1)
 
 
 def test_lanes_that_take_turns_can_meet_in_a_collective(model):
@@ -267,4 +266,4 @@ def test_lanes_that_take_turns_can_meet_in_a_collective(model):
         return features - fpar.psum(features.sum(0))
 
     x = torch.randn(7, 4)
-    assert_close(fpar.data_parallel(fn, {}, x, LANES), model[0](x) - model[0](x).sum(0))
+    assert_close(fpar.data_parallel(fn, {}, x, CPUS), model[0](x) - model[0](x).sum(0))

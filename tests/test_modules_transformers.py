@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import fpar
+from tests.helpers import CPUS
 
 transformers = pytest.importorskip("transformers")
-LANES = ["cpu"] * 3
 
 
 @pytest.fixture(params=["gpt2", "llama"])
@@ -54,7 +54,7 @@ def test_hidden_states_and_gradients_match(model, checkpointing):
     out = twin(ids, output_hidden_states=True)
     want = out.logits, *out.hidden_states
     for _ in range(2):
-        got = fpar.data_parallel(fn, params, ids, LANES)
+        got = fpar.data_parallel(fn, params, ids, CPUS)
         assert_close(got, want)
     grads = [torch.autograd.grad(y[0].square().mean(), list(params.values())) for y in (got, want)]
     assert_close(*grads)
@@ -64,5 +64,5 @@ def test_hidden_states_and_gradients_match(model, checkpointing):
 def test_generate_matches(model):
     twin, params = retrained(model.eval())
     ids, generate = torch.randint(1, 23, (7, 3)), fpar.functional(model, "generate")
-    got = fpar.data_parallel(lambda p, x: generate(p, x, max_new_tokens=4), params, ids, LANES)
+    got = fpar.data_parallel(lambda p, x: generate(p, x, max_new_tokens=4), params, ids, CPUS)
     assert_close(got, twin.generate(ids, max_new_tokens=4))

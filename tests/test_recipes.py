@@ -1,7 +1,5 @@
 """The code on the page of recipes, which checks itself, and then on other lanes and sizes."""
 
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,20 +7,13 @@ import torch
 
 import fpar
 from tests.helpers import randn, same
-
-
-def run_page(name):
-    text = (Path(__file__).parents[1] / "docs" / name).read_text(encoding="utf-8")
-    names = {}
-    torch.manual_seed(0)
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(block, name, "exec"), names)
-    return SimpleNamespace(**names)
+from tests.pages import ROOT, run_page
 
 
 @pytest.fixture(scope="module")
 def page():
-    return run_page("recipes.md")
+    torch.manual_seed(0)
+    return SimpleNamespace(**run_page(ROOT / "docs/recipes.md"))
 
 
 @pytest.fixture(params=[1, 2, 5])

@@ -10,11 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import fpar
 from fpar.testing import check_links
-from tests.helpers import randn, same
-
-
-class Tagged(torch.Tensor):
-    pass
+from tests.helpers import Tagged, randn, same
 
 
 def assorted():
