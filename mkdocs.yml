@@ -9,6 +9,7 @@ theme:
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
+exclude_docs: fence_examples.py
 validation:
   anchors: warn
   omitted_files: warn
@@ -23,6 +24,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/fence_examples.py]
             heading_level: 3
             separate_signature: true
             show_root_heading: true
