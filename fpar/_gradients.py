@@ -16,6 +16,7 @@ from fpar._torch.context import autocast_off
 from fpar._torch.graph import node_of, nodes_behind, owns_memory
 from fpar._transfer import add, mute
 from fpar._trees.mapping import Tensors
+from fpar._trees.split import Argument
 from fpar._trees.structure import Structure
 
 
@@ -40,6 +41,7 @@ class Tape:
     rest: Sequence[Any]
 
     loss: Any = None
+    last_loss: Any = None  # With its graph.
     aux: list[Any] = dataclasses.field(default_factory=list)
     grads: list[Tensor] = dataclasses.field(default_factory=list)
     used: list[bool] = dataclasses.field(default_factory=list)
@@ -99,7 +101,20 @@ def detached_gradients(lane: Lane, tape: Tape, summed: GradientSum) -> None:
             found = Tensors(aux, "grad_and_value", "aux")
             aux = found.replace([tensor.detach() for tensor in found.tensors])
         tape.note(loss.detach(), aux)
+        tape.last_loss = loss
     torch.clear_autocast_cache()  # It holds casts of these leaves, which nothing can use again.
+
+
+def check_not_bypassed(tape: Tape, params: Argument) -> None:
+    """With no gradient at all, raise if `fn` reached the parameters by another way."""
+    reached = {id(getattr(node, "variable", None)) for node in nodes_behind([tape.last_loss])}
+    for position in params.shared:
+        if id(params.leaves[position]) in reached:
+            raise ValueError(
+                f"grad_and_value: fn does not use its params, but gets {params.path(position)} "
+                "from a Module or a closure, so every gradient would be zero. Call the model as "
+                "torch.func.functional_call(model, params, x)."
+            )
 
 
 def transformed_gradients(lane: Lane, tape: Tape) -> None:

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from fpar import _streams
 from fpar._devices import Devices, Streams, is_integer, resolve_devices
-from fpar._gradients import Piece, Tape, detached_gradients, fresh_leaves, transformed_gradients
+from fpar._gradients import (
+    Piece,
+    Tape,
+    check_not_bypassed,
+    detached_gradients,
+    fresh_leaves,
+    transformed_gradients,
+)
 from fpar._group import Group
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane
@@ -151,10 +158,13 @@ class _Step:
             with span("move", "reduce"):
                 value: Any = group.total_loss({lane: tape.loss for lane, tape in tapes.items()})
                 grads = summed.result() if summed else _sum_kept(group, tapes)
+                tape = next(iter(tapes.values()))
+                if detached and all(grad is None for grad in grads):
+                    check_not_bypassed(tape, arguments[0])
                 if self.has_aux:
                     rules = Rules(self.aux_dims, None, lambda: lane_shares, stack_scalars=False)
                     value = value, join(group, results, "aux", rules, group.home)
-                return self.place(grads, next(iter(tapes.values())), arguments[0], everyone), value
+                return self.place(grads, tape, arguments[0], everyone), value
 
     def prepare(self, call: Call, detached: bool) -> tuple[dict[int, Tape], list[float]]:
         """What each lane is to differentiate, and each lane's share of a mean."""

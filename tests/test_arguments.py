@@ -94,3 +94,11 @@ def test_writing_to_params_is_an_error_that_names_the_leaf(transform):
 def test_bad_training_options(fn, options, error, message):
     with pytest.raises(error, match=message):
         fpar.grad_and_value(fn, devices=CPUS, **options)(randn(1), randn(7))
+
+
+def test_forgetting_functional_call_is_an_error_and_not_zero_gradients():
+    model = nn.Linear(3, 1).double()
+    step = fpar.grad_and_value(lambda _, x: model(x).mean(), devices=CPUS)
+    with pytest.raises(ValueError, match=r"params\['weight'\] from a Module.*functional_call"):
+        step(dict(model.named_parameters()), randn(7, 3))
+    assert model.weight.grad is None
