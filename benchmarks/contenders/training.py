@@ -79,6 +79,17 @@ def grad_and_value(name: str) -> Run:
     return lanes(load(name))
 
 
+def after_plain(name: str) -> Run:
+    """`grad_and_value` in a process that has run plain steps, as when both are timed in one.
+
+    Their larger tensors have made glibc raise its thresholds by itself.
+    """
+    step = plain(name).step
+    for _ in range(3):
+        step()
+    return grad_and_value(name)
+
+
 def gradient_only(name: str) -> Run:
     """`grad_and_value` without the optimizer, to set against `limit`."""
     return lanes(load(name), optimize=False)
@@ -105,8 +116,7 @@ def data_parallel(name: str) -> Run:
 
 def processes(name: str) -> Run:
     """`grad_and_value` on Gloo. As under DDP, each process holds only its own rows."""
-    distributed = fpar.distributed
     work = load(name)
-    step = fpar.grad_and_value(work.functional_loss, devices=distributed.init())
+    step = fpar.grad_and_value(work.functional_loss, devices=fpar.distributed.init())
     share = work.share(dist.get_rank(), CORES)
-    return functional_training(work, lambda params: step(params, distributed.local(share))[0])
+    return functional_training(work, lambda params: step(params, fpar.distributed.local(share))[0])
