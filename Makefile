@@ -27,16 +27,15 @@ test-mutations: $(VENV)/.test
 	$(BIN)/python -m tests.simulator.mutations
 
 # The oldest and the newest of Python and torch. Each takes several GB.
-test-versions: $(VENV)/.dev
-	$(call test_on,3.10,torch==2.11.0)
-	$(call test_on,3.13,torch)
+test-versions: test-python-3.10 test-python-3.13
+test-python-3.10: TORCH = torch==2.11.0
+test-python-3.13: TORCH = torch
 
-define test_on
-	$(BIN)/uv venv --clear --python $(1) .venv-$(1)
-	$(BIN)/uv pip install --python .venv-$(1) "$(2)" -e ".[test]"
-	touch .venv-$(1)/.torch .venv-$(1)/.test
-	$(MAKE) test VENV=.venv-$(1)
-endef
+test-python-%: $(VENV)/.dev
+	$(BIN)/uv venv --clear --python $* .venv-$*
+	$(BIN)/uv pip install -q --python .venv-$* "$(TORCH)" -e ".[test]"
+	touch .venv-$*/.torch .venv-$*/.test
+	$(MAKE) test VENV=.venv-$*
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
