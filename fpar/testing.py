@@ -9,11 +9,11 @@ from typing import Any
 
 from fpar._devices import Devices
 from fpar._lanes.threads import open_group
-from fpar._links import check_links
 from fpar._maps import IN_WORDS, OUT_WORDS, check_function, data_parallel
 from fpar._moves import gather
 from fpar._testing.causes import likely_cause
 from fpar._testing.compare import first_difference
+from fpar._testing.links import check_links
 from fpar._testing.trial import CALLER, Result, Trial
 from fpar._trees.leaves import is_number
 from fpar._trees.mapping import tree_leaves

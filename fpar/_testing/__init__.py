@@ -1,1 +1,1 @@
-"""The parts of `fpar.testing.assert_matches_one_device`."""
+"""The parts of `fpar.testing`."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from fpar._torch.sizes import sparse_parts
 from fpar._torch.transforms import depth, in_legacy_vmap, unwrapped
 
 copy_each = torch._foreach_copy_
@@ -63,13 +64,7 @@ def _parts(tensor: Tensor) -> Sequence[Tensor]:
         return [part for part in inner if isinstance(part, Tensor)]
     if _is_opaque(tensor):
         return [part for part in vars(tensor).values() if isinstance(part, Tensor)]
-    if tensor.is_sparse:
-        return tensor._indices(), tensor._values()
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
-    return ()
+    return sparse_parts(tensor)
 
 
 def _is_opaque(tensor: Tensor) -> bool:

@@ -70,8 +70,7 @@ def main():
         tree = Path(scratch)
         for name in "fpar", "tests":
             shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
-        for name in "conftest.py", "pyproject.toml":
-            shutil.copy(ROOT / name, tree)
+        shutil.copy(ROOT / "pyproject.toml", tree)
         if (done := run_tests(tree)).returncode:
             sys.exit(f"The tests fail with nothing removed:\n{done.stdout}{done.stderr}")
         results = []

@@ -1,4 +1,4 @@
-"""Options and fixtures for the tests, and for the examples in docstrings."""
+"""The `--backend` option, and a seed for every test."""
 
 import pytest
 import torch
@@ -38,6 +38,5 @@ def pytest_ignore_collect(collection_path, config):
 
 
 @pytest.fixture(autouse=True)
-def _seeded(doctest_namespace):
-    doctest_namespace.update(torch=torch, fpar=fpar)
+def _seeded():
     torch.manual_seed(0)

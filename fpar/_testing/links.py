@@ -25,8 +25,7 @@ _salts = itertools.count(1)
 def check_links(devices: Devices | None = None) -> None:
     """Send a pattern each way between every two devices, and the host, and check what arrives.
 
-    >>> from fpar.testing import check_links
-    >>> check_links()
+    >>> fpar.testing.check_links()
 
     Run it once on a new machine. On a job's devices, every process must call it.
 
