@@ -158,7 +158,9 @@ class BucketSum:
         step = _ALIGNMENT // leaves[0].itemsize
         offsets = list(accumulate((-(-x.numel() // step) * step for x in leaves[:-1]), initial=0))
         size = offsets[-1] + leaves[-1].numel()
-        flat = torch.empty(size, dtype=leaves[0].dtype, device=self._link.device)
+        # NCCL's optional check for NaN reads the padding too.
+        allocate = torch.empty if self._link.device.type == "cpu" else torch.zeros
+        flat = allocate(size, dtype=leaves[0].dtype, device=self._link.device)
         storage, places = flat.untyped_storage(), []
         for i, leaf, grad, offset in zip(bucket, leaves, grads, offsets):
             # Not a view, so that it counts its own versions.

@@ -140,6 +140,8 @@ class Link:
 
     def close(self, error: BaseException | None = None) -> None:
         """Leave the job, after `error` if that is why."""
+        if self.broken is not None and self.data is not self.control:
+            self.data.abort()  # Destroying it would wait for what is in flight to a dead process.
         reason = f"process {self.rank} has left the job"
         if fault := self.last_fault if error is None else summary(error):
             reason += f" after {fault}"

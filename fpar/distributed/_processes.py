@@ -18,6 +18,7 @@ from fpar._devices import JobDevices, Streams
 from fpar._group import GradientSum, Group, Header, Parts, Peers
 from fpar._shards import entries, make_shards
 from fpar._torch.linear import Columns, apply
+from fpar._torch.transforms import is_differentiated
 from fpar._transfer import fan_out, move
 from fpar._trees.mapping import Tensors, tree_leaves
 from fpar._trees.split import Argument
@@ -178,6 +179,12 @@ class Processes(Group):
         shapes = [tuple(piece[0].shape) for piece in pieces if piece and not piece[0].is_nested]
         self.expect("the shapes of the shards", shapes)
         layout = Layout(list(map(kinds_of, pieces)))
+        if self.home.type != "cpu" and any(
+            t.is_cpu and is_differentiated(t) for piece in pieces for t in piece
+        ):
+            # Backward runs a node with only CPU outputs in another thread than the card's nodes,
+            # and their messages would leave in no fixed order.
+            pieces = [move(piece, streams.current(self.home)) for piece in pieces]
         tensors = pieces[self._lane]
         if layout.width:
             (column,) = apply(self._move(Take, "scattering"), list(map(layout.pad, pieces)))
