@@ -46,8 +46,8 @@ def _merge(params: Any) -> dict[str, Any]:
         if not isinstance(group, Mapping):
             raise TypeError(
                 "functional: params comes first, and must be a dict of tensors by name or a "
-                f"sequence of them, not {type(group).__name__}."
-                " Try dict(module.named_parameters())."
+                f"sequence of such dicts, not {type(group).__name__}. "
+                "Try dict(module.named_parameters())."
             )
         if repeated := [name for name in group if name in merged]:
             raise ValueError(f"functional: {repeated} are in more than one dict of params.")

@@ -71,6 +71,8 @@ def check_shapes(values: Sequence[Any], free: int | None, paddable: bool, site: 
             shape[free] = 0
         if shape != shapes[0]:
             remedy = "Pass pad= to pad them to the longest." if paddable else "They must match."
+            if free is not None:
+                remedy += f" If the rows are along another dimension, name it in {site.option}."
             raise ValueError(
                 f"{site} has shape {tuple(values[0].shape)} in lane 0, but "
                 f"{tuple(values[lane].shape)} in lane {lane}. {remedy}"
