@@ -81,6 +81,10 @@ def twice_with_retain_graph(call, w, x):
     y.square().sum().backward()
 
 
+def gradient_that_is_known_to_be_zero(call, w, x):
+    call(lambda w, x: w.sgn() * x, w, x).sum().backward()
+
+
 def reentrant_checkpoint(call, w, x):
     call(lambda w, x: checkpoint(rows, w, x, use_reentrant=True), w, x).sum().backward()
 
@@ -96,6 +100,7 @@ def reentrant_checkpoint(call, w, x):
         same_tensor_as_params_and_batch,
         writes_to_its_shard,
         twice_with_retain_graph,
+        gradient_that_is_known_to_be_zero,
         reentrant_checkpoint,
     ],
 )

@@ -12,6 +12,7 @@ from torch import Tensor
 from fpar._lanes.lane import Lane
 from fpar._streams import Place
 from fpar._torch.graph import owns_memory
+from fpar._torch.memory import is_ordinary
 from fpar._transfer import add, total
 
 # Below this many elements, a hook costs more than adding during backward saves.
@@ -104,6 +105,7 @@ def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
 
 def add_reusing(a: Tensor, b: Tensor) -> Tensor:
     """`a + b`, in the memory of either if no other tensor uses it. Both are used up."""
-    if owns_memory(a):
-        return a.add_(b)
-    return b.add_(a) if owns_memory(b) else add(a, b)
+    for first, second in (a, b), (b, a):
+        if is_ordinary(first) and 0 not in first.stride() and owns_memory(first):
+            return first.add_(second)
+    return add(a, b)
