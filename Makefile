@@ -33,7 +33,7 @@ test-python-3.13: TORCH = torch
 
 test-python-%: $(VENV)/.dev
 	$(BIN)/uv venv --clear --python $* .venv-$*
-	$(BIN)/uv pip install -q --python .venv-$* "$(TORCH)" -e ".[test]"
+	$(BIN)/uv pip install -q --compile-bytecode --python .venv-$* "$(TORCH)" -e ".[test]"
 	touch .venv-$*/.torch .venv-$*/.test
 	$(MAKE) test VENV=.venv-$*
 

@@ -120,7 +120,8 @@ def data_parallel(
     arguments = [Argument(params, caller, "params"), batch]
     group = open_group(caller, devices, streams, arguments)
     call = Call(group, arguments, batch, sizes, skip_idle=True)
-    return _map(call, fn, rules, weight and (lambda _, shard: weight(shard)), output_device)
+    weigh_args = None if weight is None else lambda _, shard: weight(shard)
+    return _map(call, fn, rules, weigh_args, output_device)
 
 
 def spmd(
@@ -168,7 +169,7 @@ def spmd(
         argument = Argument(args, caller, "args", dims, fields=True)
         group = open_group(caller, devices, streams, [argument])
         call = Call(group, [argument], argument, sizes, axis_name=axis_name)
-        weigh_args = weight and (lambda args: weight(*args))
+        weigh_args = None if weight is None else lambda args: weight(*args)
         return _map(call, lambda args: fn(*args), rules, weigh_args, output_device)
 
     return mapped

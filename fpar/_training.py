@@ -32,7 +32,7 @@ from fpar._torch import transforms
 from fpar._torch.compiling import eager
 from fpar._transfer import move
 from fpar._trees.join import Rules, join
-from fpar._trees.leaves import holds_tensors, is_array
+from fpar._trees.leaves import holds_tensors, is_array, is_inexact
 from fpar._trees.mapping import Tensors
 from fpar._trees.rows import balanced
 from fpar._trees.split import Argument, Delivery, check_dims
@@ -287,7 +287,7 @@ def _check_micro_batch(micro_batch: Any, aux_dims: Any) -> None:
 def _check_differentiable(leaves: Sequence[Any], structure: Structure) -> None:
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
-            if leaf.is_floating_point() or leaf.is_complex():
+            if is_inexact(leaf):
                 continue
             found = f"a tensor of {leaf.dtype}"
         elif is_array(leaf) or holds_tensors(leaf):

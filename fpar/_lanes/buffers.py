@@ -19,6 +19,7 @@ from fpar._torch.context import autocast_off
 from fpar._torch.transforms import is_differentiated, rewrapped, untransformed, unwrapped, versions
 from fpar._transfer import move
 from fpar._trees.containers import open_container
+from fpar._trees.leaves import is_inexact
 from fpar._trees.mapping import tree_leaves
 from fpar._trees.split import Delivery
 
@@ -187,7 +188,7 @@ class Ledger:
 def weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     """In the values' dtype, and exact wherever they all agree."""
     first, whole = values[0], sum(weights)
-    inexact = first.is_floating_point() or first.is_complex()
+    inexact = is_inexact(first)
     wide = torch.promote_types(first.dtype, torch.float32) if inexact else torch.int64
     start = first.to(wide)
     offset = torch.zeros_like(start)
