@@ -7,6 +7,7 @@ backward differentiates each in its own lane. Otherwise they are left to the eng
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -17,10 +18,17 @@ from torch import Tensor
 from fpar._devices import accelerator_in_use
 from fpar._group import Group
 from fpar._lanes.call import Call
-from fpar._lanes.gradients import add_reusing
+from fpar._lanes.gradients import add_reusing, add_rows
 from fpar._streams import HOST
-from fpar._torch.engine import keeps_graph, only_reverse_mode, schedule_after, self_contained_graph
+from fpar._torch.engine import (
+    keeps_graph,
+    only_reverse_mode,
+    schedule_after,
+    self_contained_graph,
+    will_run,
+)
 from fpar._torch.graph import link
+from fpar._torch.lookups import Rows, lookups_as_rows
 from fpar._transfer import add
 from fpar._trees.mapping import Tensors
 
@@ -49,11 +57,11 @@ def backward_in_lanes(call: Call, results: dict[int, Any]) -> dict[int, Any]:
     ends = [list(own.values()) for own in inputs]
     if not all(graphs := list(map(self_contained_graph, outputs, ends))):
         return results
-    rule = _Backward(call.group, list(sources), inputs, outputs)
+    rule = _Backward(call.group, list(sources), inputs, outputs, list(chain(*graphs)))
     values = [tensor.detach() for own in outputs for tensor in own]
     values = link(rule, list(sources.values()), values)
     # The engine frees what it has run, and may enter these graphs through a tensor that escaped.
-    schedule_after(values[0].grad_fn, chain(*graphs))
+    schedule_after(values[0].grad_fn, rule.nodes)
     linked = iter(values)
     return {
         lane: tree.replace([next(linked) if t.requires_grad else t for t in tree.tensors])
@@ -61,15 +69,13 @@ def backward_in_lanes(call: Call, results: dict[int, Any]) -> dict[int, Any]:
     }
 
 
+@dataclasses.dataclass
 class _Backward:
-    def __init__(
-        self,
-        group: Group,
-        sources: list[int],
-        inputs: list[dict[int, Tensor]],
-        outputs: list[list[Tensor]],
-    ) -> None:
-        self.group, self.sources, self.inputs, self.outputs = group, sources, inputs, outputs
+    group: Group
+    sources: list[int]
+    inputs: list[dict[int, Tensor]]
+    outputs: list[list[Tensor]]
+    nodes: list[Any]
 
     def __call__(self, cotangents: Sequence[Any]) -> list[Tensor | None]:
         if not self.outputs:
@@ -77,30 +83,43 @@ class _Backward:
                 f"{self.group.caller}: trying to backward through the graph a second time, after "
                 "it was freed. Pass retain_graph=True to the first backward."
             )
-        remaining, create_graph = iter(cotangents), torch.is_grad_enabled()
+        remaining = iter(cotangents)
         pairs = [[(output, next(remaining)) for output in own] for own in self.outputs]
-
-        def differentiate(lane: int) -> dict[int, Tensor | None]:
-            if not (used := [pair for pair in pairs[lane] if pair[1] is not None]):
-                return {}
-            (outputs, grads), inputs = zip(*used), self.inputs[lane]
-            # Retained, since the outer backward may enter this graph by another way too.
-            found = torch.autograd.grad(
-                outputs, list(inputs.values()), grads, True, create_graph, allow_unused=True
-            )
-            return dict(zip(inputs, found))
-
-        if plain := only_reverse_mode() and not create_graph:
+        plain = only_reverse_mode() and not torch.is_grad_enabled()
+        # The outer backward may enter these graphs by another way too.
+        retain = keeps_graph() or any(map(will_run, self.nodes))
+        work = lambda lane: _differentiate(pairs[lane], self.inputs[lane], retain, plain)
+        if plain:
             with Call(self.group, ()) as call:
-                parts = list(call.run(lambda lane: differentiate(lane.index)).values())
+                parts = list(call.run(lambda lane: work(lane.index)).values())
         else:
-            parts = [differentiate(lane) for lane in self.group.places]
+            parts = list(map(work, self.group.places))
+        inputs = self.inputs
         if not keeps_graph():
-            self.inputs, self.outputs = [], []
+            self.inputs, self.outputs, self.nodes = [], [], []
         plus = add_reusing if plain else add
-        sums: dict[int, Tensor] = {}
-        while parts:
-            for source, grad in parts.pop(0).items():
+        sums: dict[int, Any] = dict.fromkeys(self.sources)
+        for grads, _ in parts:
+            while grads:
+                source, grad = grads.popitem()
                 if grad is not None:
-                    sums[source] = plus(sums[source], grad) if source in sums else grad
-        return [sums.get(source) for source in self.sources]
+                    sums[source] = grad if sums[source] is None else plus(sums[source], grad)
+        for (_, lookups), own in zip(parts, inputs):
+            for rows in lookups:
+                source = list(own)[rows.table]
+                sums[source] = add_rows(sums[source], rows, own[source])
+        return list(sums.values())
+
+
+def _differentiate(
+    pairs: list[tuple[Tensor, Any]], inputs: dict[int, Tensor], retain: bool, plain: bool
+) -> tuple[dict[int, Tensor | None], list[Rows]]:
+    """One lane's gradients, given each of its outputs with a cotangent or None."""
+    if not (used := [pair for pair in pairs if pair[1] is not None]):
+        return {}, []
+    (outputs, cotangents), tensors = zip(*used), list(inputs.values())
+    with lookups_as_rows(outputs, tensors if plain else []) as lookups:
+        grads = torch.autograd.grad(
+            outputs, tensors, cotangents, retain, torch.is_grad_enabled(), allow_unused=True
+        )
+    return dict(zip(inputs, grads)), lookups

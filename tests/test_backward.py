@@ -1,6 +1,7 @@
 """A plain backward through a map runs in the CPU lanes, and is still plain autograd."""
 
 import threading
+import weakref
 
 import pytest
 import torch
@@ -85,6 +86,15 @@ def gradient_that_is_known_to_be_zero(call, w, x):
     call(lambda w, x: w.sgn() * x, w, x).sum().backward()
 
 
+def hooks_on_params_and_shard(call, w, x):
+    def fn(w, x):
+        w.register_hook(lambda grad: 2 * grad)
+        x.register_hook(lambda grad: 3 * grad)
+        return rows(w, x)
+
+    call(fn, w, x).sum().backward()
+
+
 def reentrant_checkpoint(call, w, x):
     call(lambda w, x: checkpoint(rows, w, x, use_reentrant=True), w, x).sum().backward()
 
@@ -101,6 +111,7 @@ def reentrant_checkpoint(call, w, x):
         writes_to_its_shard,
         twice_with_retain_graph,
         gradient_that_is_known_to_be_zero,
+        hooks_on_params_and_shard,
         reentrant_checkpoint,
     ],
 )
@@ -125,3 +136,17 @@ def test_a_second_backward_needs_retain_graph():
     y.backward()
     with pytest.raises(RuntimeError, match="retain_graph=True"):
         y.backward()
+
+
+def test_lanes_free_their_activations_as_backward_goes():
+    alive = []
+
+    def fn(w, x):
+        early = rows(w, x)
+        late = early.cos()
+        ref = weakref.ref(late.untyped_storage())
+        early.register_hook(lambda _: alive.append(ref() is not None))
+        return late.sin()
+
+    split(fn, randn(3, requires_grad=True), randn(7, 3)).sum().backward()
+    assert alive == [False] * 3

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from fpar._lanes.lane import Lane
 from fpar._streams import Place
 from fpar._torch.graph import owns_memory
+from fpar._torch.lookups import Rows, lookups_as_rows
 from fpar._torch.memory import is_ordinary
 from fpar._transfer import add, total
 
@@ -59,6 +62,8 @@ class HostSum:
         self._forks: dict[tuple[int, int, int], list[Tensor | None]] = {}
         self._large: dict[int, Tensor | None] = {}
         self._small: list[Any] = [None] * size
+        self._rows: list[list[Rows]] = [[]] * size
+        self._leaves: list[Tensor] = []
 
     def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
         large = [i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE and self._size > 1]
@@ -68,12 +73,13 @@ class HostSum:
             pending.remove(i)
             self._climb(i, lane.index, take_gradients([leaf]))
 
-        hooks = [leaves[i].register_post_accumulate_grad_hook(partial(submit, i)) for i in large]
-        try:
+        with lookups_as_rows([loss], leaves) as rows, ExitStack() as hooks:
+            for i in large:
+                hooks.enter_context(
+                    leaves[i].register_post_accumulate_grad_hook(partial(submit, i))
+                )
             run_backward(loss, leaves)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        self._rows[lane.index], self._leaves = rows, leaves
         for i in list(pending):
             submit(i, leaves[i])
         self._small[lane.index] = take_gradients(leaves)
@@ -96,6 +102,8 @@ class HostSum:
             sums = list(map(_add, sums, part))
         for i, grad in self._large.items():
             sums[i] = grad
+        for rows in chain(*self._rows):
+            sums[rows.table] = add_rows(sums[rows.table], rows, self._leaves[rows.table])
         return sums
 
 
@@ -106,6 +114,18 @@ def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
 def add_reusing(a: Tensor, b: Tensor) -> Tensor:
     """`a + b`, in the memory of either if no other tensor uses it. Both are used up."""
     for first, second in (a, b), (b, a):
-        if is_ordinary(first) and 0 not in first.stride() and owns_memory(first):
+        if _is_writable(first):
             return first.add_(second)
     return add(a, b)
+
+
+def add_rows(grad: Tensor | None, rows: Rows, table: Tensor) -> Tensor:
+    """The gradient of `table` with these rows added. `grad` is used up."""
+    if grad is None or not _is_writable(grad):
+        zeros = torch.zeros_like(table)
+        grad = zeros if grad is None else zeros.add_(grad)
+    return grad.index_add_(0, rows.indices, rows.values)
+
+
+def _is_writable(grad: Tensor) -> bool:
+    return is_ordinary(grad) and 0 not in grad.stride() and owns_memory(grad)

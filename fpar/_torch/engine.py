@@ -11,9 +11,10 @@ from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 
 from fpar._torch import transforms
-from fpar._torch.graph import FparLink
+from fpar._torch.graph import FparLink, is_watched
 
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 
 
 def only_reverse_mode() -> bool:
@@ -24,11 +25,12 @@ def only_reverse_mode() -> bool:
 def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
     """The nodes behind `outputs`, if they are one piece of built-in ops that ends at `inputs`.
 
-    The inputs must be as a move left them. Functions written in Python may not bear a nested
-    backward, as a reentrant checkpoint and compiled code do not.
+    The inputs must be as a move left them, with no hooks: every lane's backward would call those.
+    Functions written in Python may not bear a nested backward, as a reentrant checkpoint and
+    compiled code do not.
     """
     ends = {tensor.grad_fn for tensor in inputs}
-    if not all(type(node) is FparLink._backward_cls for node in ends):
+    if any(map(is_watched, inputs)) or any(type(n) is not FparLink._backward_cls for n in ends):
         return []
     owners: dict[Any, int] = {}  # The first output that reaches each node.
     for i, output in enumerate(outputs):

@@ -59,6 +59,11 @@ def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Node]:
             pending += [edge[0] for edge in node.next_functions]
 
 
+def is_watched(tensor: Tensor) -> bool:
+    """Whether a hook or `retain_grad` would see this tensor's gradient."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.retains_grad)
+
+
 def owns_memory(tensor: Tensor) -> bool:
     """Whether no other tensor shares its memory. Backward may hand out views of one gradient."""
     if type(tensor) is not Tensor or tensor.layout != torch.strided:
