@@ -13,7 +13,8 @@ Figures are medians over interleaved rounds, with quartiles in brackets. Speed i
 workload's first contender over this one's, round by round; ~ marks a ratio between separate runs.
 Peak is resident memory, summed over a contender's processes; growth is the part that its steps
 added. `gradient` is `fpar` without the optimizer, and `limit` is one lane's share alone on one
-core, also without it. `micro` takes each lane's share in two micro-batches, and
+core, also without it. `limits` is `limit` on every core at once, in processes that never talk.
+`bare` is lanes with none of fpar's code. `micro` takes each lane's share in two micro-batches, and
 `after-plain` is `fpar` in a process that has first run plain steps."""
 
 

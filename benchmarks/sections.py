@@ -1,9 +1,9 @@
 """Which contenders meet on which workloads. The first contender is the others' reference."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from pkgutil import resolve_name
+from typing import Any
 
-from benchmarks.contenders import accelerator, calls, pmap, training
 from benchmarks.workers import Contender
 from benchmarks.workloads import MLPS, WORKLOADS
 
@@ -17,21 +17,29 @@ class Section:
     raised: tuple[str, ...] = ()  # The contenders to time again with glibc's thresholds raised.
 
 
+def entry(path: str, gloo: bool = False, **options: Any) -> Contender:
+    """A contender that only its workers import: see `benchmarks.workers`."""
+    find = lambda: resolve_name(f"benchmarks.contenders.{path}")
+    return Contender(lambda workload: find()(workload, **options), gloo)
+
+
 SECTIONS = {
     "training": Section(
         "Training step",
         tuple(WORKLOADS),
         {
-            "plain": Contender(training.plain),
-            "torch.func": Contender(training.torch_func),
-            "ddp": Contender(training.ddp, gloo=True),
-            "jax": Contender(pmap.training),
-            "fpar": Contender(training.grad_and_value),
-            "after-plain": Contender(training.after_plain),
-            "micro": Contender(training.micro_batches),
-            "data_parallel": Contender(training.data_parallel),
-            "gradient": Contender(training.gradient_only),
-            "limit": Contender(training.limit),
+            "plain": entry("training.plain"),
+            "torch.func": entry("training.torch_func"),
+            "ddp": entry("training.ddp", gloo=True),
+            "jax": entry("pmap.training"),
+            "fpar": entry("training.grad_and_value"),
+            "after-plain": entry("training.after_plain"),
+            "micro": entry("training.micro_batches"),
+            "data_parallel": entry("training.data_parallel"),
+            "gradient": entry("training.gradient_only"),
+            "limit": entry("floors.limit"),
+            "limits": entry("floors.limit", gloo=True),
+            "bare": entry("floors.bare_lanes"),
         },
         only_on={"jax": MLPS, "after-plain": ("cnn",), "micro": ("cnn",)},
         raised=("plain", "ddp", "fpar"),
@@ -39,45 +47,54 @@ SECTIONS = {
     "per-sample": Section(
         "Per-sample gradients",
         ("cnn",),
-        {"plain": Contender(calls.per_sample_plain), "fpar": Contender(calls.per_sample_lanes)},
+        {
+            "plain": entry("calls.per_sample_plain"),
+            "fpar": entry("calls.per_sample_lanes"),
+            "limits": entry("calls.per_sample_limit", gloo=True),
+        },
         raised=("plain", "fpar"),
     ),
     "inference": Section(
         "Inference",
         ("wide-mlp", "cnn", "transformer"),
         {
-            "plain": Contender(calls.inference_plain),
-            "fpar": Contender(calls.inference_lanes),
-            "limit": Contender(calls.inference_limit),
+            "plain": entry("calls.inference_plain"),
+            "fpar": entry("calls.inference_lanes"),
+            "limit": entry("calls.inference_limit"),
         },
         raised=("plain", "fpar"),
     ),
     "overhead": Section(
         "A call on resident data",
         ("empty", "psum"),
-        {"jax": Contender(pmap.call), "fpar": Contender(calls.overhead)},
+        {
+            "jax": entry("pmap.call"),
+            "fpar": entry("calls.overhead"),
+            "bare": entry("floors.bare_call"),
+        },
+        only_on={"bare": ("empty",)},
     ),
     "scaling": Section(
         "Ten times the size",
         ("leaves", "rows", "lanes"),
-        {f"{factor}x": Contender(partial(calls.scaled, factor=factor)) for factor in (1, 10)},
+        {f"{factor}x": entry("calls.scaled", factor=factor) for factor in (1, 10)},
     ),
     "processes": Section(
         "Training step on Gloo processes",
         ("wide-mlp", "cnn", "transformer"),
         {
-            "ddp": Contender(training.ddp, gloo=True),
-            "fpar": Contender(training.processes, gloo=True),
+            "ddp": entry("training.ddp", gloo=True),
+            "fpar": entry("training.processes", gloo=True),
         },
     ),
     "one-lane": Section(
         "Training step on one accelerator",
         ("cnn", "transformer"),
-        {"plain": Contender(accelerator.plain), "fpar": Contender(accelerator.one_lane)},
+        {"plain": entry("accelerator.plain"), "fpar": entry("accelerator.one_lane")},
     ),
     "prefetch": Section(
         "Feeding an accelerator",
         ("wide-mlp", "cnn"),
-        {"plain": Contender(accelerator.blocking), "fpar": Contender(accelerator.prefetched)},
+        {"plain": entry("accelerator.blocking"), "fpar": entry("accelerator.prefetched")},
     ),
 }

@@ -2,7 +2,8 @@
 
 Contenders in one process would disturb each other: extra threads stop OpenMP's workers spinning,
 and glibc tunes its thresholds to whatever ran before. The workers are forked from a parent that
-has imported torch but never computed with it, so each starts as a new script would.
+has imported torch but never computed with it, so each starts as a new script would. Nor has it
+imported fpar, which would then see the fork and keep its lanes off OpenMP's threads.
 """
 
 import multiprocessing
@@ -89,6 +90,7 @@ def join_gloo(rank: int, folder: str) -> None:
 
 def serve(pipe: Connection, contender: Contender, workload: str, rank: int, folder: str) -> None:
     try:
+        assert "fpar" not in sys.modules, "fpar was imported before the fork"
         if contender.gloo:
             join_gloo(rank, folder)
         run = contender.build(workload)

@@ -218,6 +218,22 @@ def test_calls_work_in_a_forked_child():
     """)
 
 
+@posix
+@pytest.mark.parametrize("called_before", [True, False])
+def test_a_forked_child_uses_openmp_only_if_the_parent_let_its_threads_go(called_before):
+    run_script(f"""
+        import os, threading, torch, fpar
+        torch.set_num_threads(3)
+        name = lambda: threading.current_thread().name
+        pooled = lambda: any("fpar" in n for n in fpar.parallel_apply(name, devices=["cpu"] * 3))
+        torch.randn(700, 500).sin()
+        assert not ({called_before} and pooled())
+        if (child := os.fork()) == 0:
+            os._exit(pooled())
+        assert bool(os.waitpid(child, 0)[1]) != {called_before}
+    """)
+
+
 def test_importing_starts_no_thread_and_patches_nothing():
     run_script("""
         import sys, threading, torch

@@ -32,6 +32,12 @@ def per_sample_plain(name: str) -> Run:
     return Run(step, step)
 
 
+def per_sample_limit(name: str) -> Run:
+    work = load(name)
+    fn, params, share = per_sample(work), work.detached, work.share(0, CORES)
+    return Run(lambda: fn(params, share))
+
+
 def per_sample_lanes(name: str) -> Run:
     work = load(name)
     fn, params, devices = per_sample(work), work.detached, fpar.devices("cpu", CORES)

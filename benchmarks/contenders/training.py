@@ -55,14 +55,6 @@ def torch_func(name: str) -> Run:
     return functional_training(work, lambda params: gradient(params, work.batch))
 
 
-def limit(name: str) -> Run:
-    """The gradient of one lane's share, alone on one core."""
-    torch.set_num_threads(1)
-    work = load(name)
-    share = work.share(0, CORES)
-    return Run(training(work, lambda: work.loss(work.model, share).backward(), optimize=False).step)
-
-
 def ddp(name: str) -> Run:
     work = load(name)
     model = DistributedDataParallel(work.model, gradient_as_bucket_view=True)

@@ -19,7 +19,8 @@ import torch
 from fpar._torch.here import here
 from fpar._torch.native import function, set_thread_count
 
-_PID = os.getpid()
+_pid = os.getpid()  # The process in which OpenMP's record of its threads is true.
+_released = False
 _known: set[int] = set()
 _MOST_KNOWN = 512  # OpenMP may replace its threads, and each kept state then leaks.
 # By the thread that leads a team: what its members run, and whether they have finished.
@@ -28,7 +29,7 @@ _teams: dict[int, tuple[Callable[[int], None], Callable[[], bool]]] = {}
 
 def available() -> bool:
     # A forked child inherits OpenMP's record of threads that it does not have.
-    return _supported() and os.getpid() == _PID and not function("omp_get_level")()
+    return _supported() and os.getpid() == _pid and not function("omp_get_level")()
 
 
 def start(size: int, member: Callable[[int], None], finished: Callable[[], bool]) -> int:
@@ -91,7 +92,19 @@ def _end_in_main_thread(_: None) -> int:
 def _supported() -> bool:
     if sys.platform != "linux" or not function("GOMP_parallel_start"):
         return False
-    if pause := function("omp_pause_resource_all", blocking=True):
-        # Let the team go before a fork, or the child's first parallel op would wait for it.
-        os.register_at_fork(before=lambda: available() and pause(1))
+    if function("omp_pause_resource_all"):
+        os.register_at_fork(before=_release, after_in_child=_start_afresh)
     return True
+
+
+def _release() -> None:
+    """Let the team go before a fork, or the child's first parallel op would wait for it."""
+    global _released
+    _released = available() and function("omp_pause_resource_all", blocking=True)(1) == 0
+
+
+def _start_afresh() -> None:
+    global _pid
+    if _released:
+        _pid = os.getpid()
+        _known.clear()
