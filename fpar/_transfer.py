@@ -18,6 +18,7 @@ from fpar._crossing import link_across, share_grad
 from fpar._packing import buckets
 from fpar._streams import HOST, Place
 from fpar._torch import transforms
+from fpar._torch.engine import only_reverse_mode
 from fpar._torch.graph import link
 from fpar._torch.linear import Columns, Linear, apply, requiring_grad, track
 from fpar._torch.memory import add_each, is_ordinary, tangents
@@ -68,6 +69,10 @@ def _fan_out(
     if all(tensor.is_cpu for tensor in tensors):
         if not tensors or only is HOST:
             return [list(tensors) for _ in targets]
+        if targets.count(HOST) == len(targets) and _untracked(tensors):  # As in most CPU steps.
+            if copy:
+                return [[t.clone() for t in tensors] for _ in targets]
+            return [[t.detach() if t.requires_grad else t for t in tensors] for _ in targets]
         return apply(kind(HOST, targets, copy, guard, non_blocking), [list(tensors)])
     by_device: dict[torch.device, list[int]] = {}
     for position, tensor in enumerate(tensors):
@@ -84,6 +89,11 @@ def _fan_out(
             for position, tensor in zip(positions, moved):
                 result[position] = tensor
     return results
+
+
+def _untracked(tensors: Sequence[Tensor]) -> bool:
+    grad = torch.is_grad_enabled()
+    return only_reverse_mode() and not (grad and any(t.requires_grad for t in tensors))
 
 
 def total(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fpar._lanes.lane import Lane
 from fpar._streams import Place
+from fpar._torch.engine import backward_into
 from fpar._torch.graph import owns_memory
 from fpar._torch.lookups import Rows, lookups_as_rows
 from fpar._torch.memory import is_ordinary
@@ -31,7 +32,7 @@ def take_gradients(leaves: Sequence[Tensor]) -> list[Tensor | None]:
 
 def run_backward(loss: Tensor, leaves: Sequence[Tensor]) -> None:
     if loss.requires_grad and leaves:
-        torch.autograd.backward(loss, inputs=leaves)
+        backward_into(leaves, loss)
 
 
 class DeviceSum:
@@ -66,23 +67,27 @@ class HostSum:
         self._leaves: list[Tensor] = []
 
     def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
-        large = [i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE and self._size > 1]
-        pending = set(large)
+        if large := {i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE}:
+            self._backward_with_hooks(lane.index, loss, leaves, large)
+        else:
+            run_backward(loss, leaves)
+        self._small[lane.index] = take_gradients(leaves)
 
+    def _backward_with_hooks(
+        self, lane: int, loss: Tensor, leaves: list[Tensor], pending: set[int]
+    ) -> None:
         def submit(i: int, leaf: Tensor) -> None:
             pending.remove(i)
-            self._climb(i, lane.index, take_gradients([leaf]))
+            self._climb(i, lane, take_gradients([leaf]))
 
         with lookups_as_rows([loss], leaves) as rows, ExitStack() as hooks:
-            for i in large:
-                hooks.enter_context(
-                    leaves[i].register_post_accumulate_grad_hook(partial(submit, i))
-                )
+            for i in pending:
+                hook = leaves[i].register_post_accumulate_grad_hook(partial(submit, i))
+                hooks.enter_context(hook)
             run_backward(loss, leaves)
-        self._rows[lane.index], self._leaves = rows, leaves
+        self._rows[lane], self._leaves = rows, leaves
         for i in list(pending):
             submit(i, leaves[i])
-        self._small[lane.index] = take_gradients(leaves)
 
     def _climb(self, leaf: int, position: int, box: list[Tensor | None]) -> None:
         width = self._size

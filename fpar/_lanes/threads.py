@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from fpar._group import GradientSum, Group, Parts, Peers
 from fpar._lanes.gradients import DeviceSum, HostSum
 from fpar._lanes.peers import ThreadPeers
 from fpar._streams import HOST, Place, current, lane_places
-from fpar._torch.engine import only_reverse_mode
-from fpar._transfer import fan_out, move, total
+from fpar._transfer import add, fan_out, move, total
 from fpar._trees.split import Argument
 
 
@@ -29,26 +28,15 @@ class Threads(Group):
         self.home = self.devices[0]
         self._on_host = places.count(HOST) == len(places)
 
-    def _is_plain(self, tensors: Iterable[Tensor]) -> bool:
-        """Whether moving these involves no device and no derivative, as in most CPU steps."""
-        if not (self._on_host and only_reverse_mode()):
-            return False
-        grad = torch.is_grad_enabled()
-        return all(tensor.is_cpu and not (grad and tensor.requires_grad) for tensor in tensors)
-
     def subset(self, lanes: Sequence[int]) -> Group:
         subset = Threads(self.caller, [self._places[lane] for lane in lanes])
         subset.home = self.home
         return subset
 
     def spread(self, tensors: list[Tensor], *, copy: bool = False, guard: bool = False) -> Parts:
-        if not copy and self._is_plain(tensors):
-            return {i: [t.detach() if t.requires_grad else t for t in tensors] for i in self.places}
         return dict(enumerate(fan_out(tensors, self._places, copy=copy, guard=guard)))
 
     def deal(self, pieces: Sequence[list[Tensor]]) -> Parts:
-        if self._is_plain(chain(*pieces)):
-            return {i: [tensor.clone() for tensor in piece] for i, piece in enumerate(pieces)}
         return {i: move(pieces[i], place, copy=True) for i, place in self.places.items()}
 
     def collect(self, parts: Parts, device: torch.device) -> list[list[Tensor]]:
@@ -57,6 +45,9 @@ class Threads(Group):
 
     def total(self, parts: Parts, device: torch.device) -> list[Tensor]:
         return total([parts[i] for i in self.places], self._places, current(device))
+
+    def total_loss(self, losses: dict[int, Tensor]) -> Tensor:
+        return reduce(add, losses.values()) if self._on_host else super().total_loss(losses)
 
     def share(self, values: dict[int, Any]) -> list[Any]:
         return [values[i] for i in self.places]

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import _engine_run_backward
+from torch.overrides import has_torch_function
 
 from fpar._torch import transforms
 from fpar._torch.graph import FparLink, is_watched
@@ -20,6 +22,16 @@ will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 def only_reverse_mode() -> bool:
     """Whether no transform and no forward mode is active."""
     return not (transforms.depth() or transforms.in_legacy_vmap() or forward_ad._current_level >= 0)
+
+
+def backward_into(leaves: Sequence[Tensor], loss: Tensor) -> None:
+    """`loss.backward(inputs=leaves)` without the checks, during which a lane holds the GIL."""
+    if has_torch_function((loss, *leaves)):
+        torch.autograd.backward(loss, inputs=leaves)
+    else:
+        options = {"allow_unreachable": True, "accumulate_grad": True}
+        one = torch.ones_like(loss)
+        _engine_run_backward((loss,), (one,), False, False, tuple(leaves), **options)
 
 
 def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
