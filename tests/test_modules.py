@@ -180,6 +180,7 @@ def test_parameters_made_in_forward_are_refused():
         in_lanes(Net(run), {}, torch.randn(7, 4))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripted_parts_run_but_cannot_take_weights():
     model = Net()
     model.a, x = torch.jit.script(model.a), torch.randn(7, 4)

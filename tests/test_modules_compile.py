@@ -1,5 +1,7 @@
 """Compiled Modules and functions use the given weights, and shells cause no recompiles."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -70,6 +72,30 @@ def test_compiled_function_is_one_graph(graphs, backend):
     model = Net()
     fn = torch.compile(lambda p, x: functional_call(model, p, x), backend=backend, fullgraph=True)
     assert_right_and_compiled_once(fn, model, graphs)
+
+
+def test_a_lane_compiles_while_another_runs_a_full_graph(graphs, backend):
+    running, compiling, returned = (threading.Event() for _ in range(3))
+
+    def pausing(graph, inputs):
+        if len(inputs[0]) == 2:
+            return lambda x: (running.set(), compiling.wait(20)) and graph(x)
+        compiling.set()
+        assert returned.wait(20)
+        return graph
+
+    def fn(x):
+        assert len(x) == 2 or running.wait(20)
+        try:
+            return double(x)
+        finally:
+            returned.set()
+
+    double = torch.compile(lambda x: 2 * x, backend=pausing, fullgraph=True, dynamic=False)
+    x = torch.arange(4.0)
+    assert_close(fpar.spmd(fn, devices=CPUS)(x), 2 * x)
+    torch.compile(Net(torch.compiler.disable(torch.tanh)), backend=backend)(x)
+    assert len(graphs) == 2
 
 
 def test_compiled_functional_is_one_graph(graphs, backend):

@@ -269,7 +269,8 @@ def test_lanes_work_where_torch_has_taken_the_spare_dispatch_key():
     script = """
 import torch
 taken = torch.library.Library("_", "IMPL")
-taken.fallback(torch.library.fallthrough_kernel, "Fake")
+if not torch._C._dispatch_has_backend_fallback(torch._C._dispatch_key_parse("Fake")):
+    taken.fallback(torch.library.fallthrough_kernel, "Fake")
 from fpar._torch import random
 random.install()
 torch.manual_seed(0)

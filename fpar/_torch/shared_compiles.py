@@ -12,6 +12,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch._C._dynamo import eval_frame
+
+# Dynamo caches a result only after the lock is released, and then drops it. By its frame's key.
+_not_yet_cached: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
 
 def share_compiles(in_lane: Callable[[], bool]) -> None:
     """Patch dynamo if it is in use. Importing it takes a second, so call this before each map."""
@@ -29,28 +34,41 @@ def _patch(in_lane: Callable[[], bool]) -> None:
         if not in_lane():
             return original(self, frame, *args, **kwargs)
         with compile_lock:
-            entry = _compiled_meanwhile(self, frame)
-            return original(self, frame, *args, **kwargs) if entry is None else _borrow(entry)
+            backend, region = _backend_of(self), _region()
+            key = id(frame.f_code), id(backend), region
+            latest = getattr(_not_yet_cached.get(key), "guarded_code", None)  # Before the cache.
+            for entry in filter(None, [*_cached(frame, backend, region), latest]):
+                if entry.guard_manager.check(frame.f_locals):
+                    return _borrow(entry)
+            result = _not_yet_cached[key] = original(self, frame, *args, **kwargs)
+            return result
 
     CatchErrorsWrapper.__call__ = on_cache_miss  # type: ignore[method-assign]
 
+    # In torch 2.11 a `fullgraph` call turns compiling off for the whole process, and then restores
+    # what it found. Lanes that overlap would leave it off.
+    dynamo: Any = sys.modules["torch._dynamo.eval_frame"]
+    if switch := getattr(dynamo, "set_eval_frame_override", None):
+        dynamo.set_eval_frame_override = lambda value: None if in_lane() else switch(value)
 
-def _compiled_meanwhile(callback: Any, frame: Any) -> Any:
-    from torch._C._dynamo import eval_frame
 
-    backend = callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    # torch 2.13 divides the cache into regions.
-    region = getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: None)()
-    for entry in eval_frame._debug_get_cache_entry_list(frame.f_code):
-        if (
-            entry.backend == backend
-            and getattr(entry, "isolate_recompiles_id", None) == region
-            and entry.guard_manager.check(frame.f_locals)
-        ):
-            return entry
-    return None
+def _backend_of(callback: Any) -> Any:
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return callback
+
+
+def _region() -> int | None:
+    """torch 2.13 divides the cache into regions."""
+    return getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: None)()
+
+
+def _cached(frame: Any, backend: Any, region: int | None) -> list[Any]:
+    return [
+        entry
+        for entry in eval_frame._debug_get_cache_entry_list(frame.f_code)
+        if entry.backend == backend and getattr(entry, "isolate_recompiles_id", None) == region
+    ]
 
 
 def _borrow(entry: Any) -> Any:
