@@ -93,6 +93,13 @@ def test_the_profiler_sees_ops_in_every_lane():
     assert sum(event.name == "aten::erfinv" for event in profile.events()) == 3
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore")
+def test_the_jit_tracer_is_refused():
+    with pytest.raises(RuntimeError, match=r"parallel_apply: torch\.jit\.trace follows one"):
+        torch.jit.trace(lambda x: fpar.parallel_apply(torch.sin, x, devices=CPUS)[2], randn(3))
+
+
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_reach_closures(name):
     whole = lambda w, x: (x @ w).tanh()

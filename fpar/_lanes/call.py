@@ -42,6 +42,11 @@ class Call:
         axis_name: Any = None,
     ) -> None:
         prepare()
+        if torch.jit.is_tracing():
+            raise RuntimeError(
+                f"{group.caller}: torch.jit.trace follows one thread, and would take the other "
+                "lanes' results for constants. Trace the function itself."
+            )
         self.arguments, self.axis_name = arguments, axis_name
         self.active: list[int] | None = None  # The original numbers of the lanes, if any is idle.
         self._batch = batch
