@@ -51,6 +51,7 @@ TARGETS = [
     Target("CNN's speed against plain torch", "training", "plain", "fpar", ("cnn",), least=1.3),
     Target("Speed against DDP", "training", "ddp", "fpar", LARGE, least=1.0, mean=1.25),
     Target("Gradient time over the limit", "training", "gradient", "limit", LARGE, most=1.1),
+    Target("The same with every core busy", "training", "gradient", "limits", LARGE, most=1.1),
     Target("Tiny step's speed against DDP", "training", "ddp", "fpar", TINY, least=2.5),
     Target("Tiny step's speed against torch.func", "training", "torch.func", "fpar", TINY, least=1),
     Target(

@@ -1,5 +1,7 @@
 """The `--backend` option, and a seed for every test."""
 
+import signal
+
 import pytest
 import torch
 
@@ -23,6 +25,8 @@ def pytest_cmdline_main(config):
 
 
 def pytest_configure(config):
+    # A shell's background job starts with Ctrl-C ignored, and the tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "one_process: it needs all its lanes in one process")
     if config.getoption("--backend") == "sim":
         from tests import simulator
