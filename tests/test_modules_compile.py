@@ -74,22 +74,24 @@ def test_compiled_function_is_one_graph(graphs, backend):
     assert_right_and_compiled_once(fn, model, graphs)
 
 
-def test_a_lane_compiles_while_another_runs_a_full_graph(graphs, backend):
-    running, compiling, returned = (threading.Event() for _ in range(3))
+def test_full_graphs_that_overlap_leave_the_compiler_on(graphs, backend):
+    entered, left = ([threading.Event() for _ in CPUS] for _ in range(2))
 
     def pausing(graph, inputs):
-        if len(inputs[0]) == 2:
-            return lambda x: (running.set(), compiling.wait(20)) and graph(x)
-        compiling.set()
-        assert returned.wait(20)
-        return graph
+        def run(x):
+            lane = fpar.axis_index()
+            entered[lane].set()
+            assert (left[lane - 1] if lane else entered[-1]).wait(20)
+            return graph(x)
 
-    def fn(x):
-        assert len(x) == 2 or running.wait(20)
-        try:
-            return double(x)
-        finally:
-            returned.set()
+        return run
+
+    def fn(x):  # The lanes enter in order, and leave in the same order.
+        lane = fpar.axis_index()
+        assert not lane or entered[lane - 1].wait(20)
+        y = double(x)
+        left[lane].set()
+        return y
 
     double = torch.compile(lambda x: 2 * x, backend=pausing, fullgraph=True, dynamic=False)
     x = torch.arange(4.0)
