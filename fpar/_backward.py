@@ -122,4 +122,6 @@ def _differentiate(
         grads = torch.autograd.grad(
             outputs, tensors, cotangents, retain, torch.is_grad_enabled(), allow_unused=True
         )
+    if plain:  # A view holds on to its base, which would look like a second user of the memory.
+        return {k: g if g is None else g.detach() for k, g in zip(inputs, grads)}, lookups
     return dict(zip(inputs, grads)), lookups

@@ -150,3 +150,16 @@ def test_lanes_free_their_activations_as_backward_goes():
 
     split(fn, randn(3, requires_grad=True), randn(7, 3)).sum().backward()
     assert alive == [False] * 3
+
+
+def test_the_sum_reuses_a_lanes_gradient():
+    made = []
+
+    def fn(w, x):
+        transposed = w.t()
+        transposed.register_hook(lambda grad: made.append(grad.data_ptr()))
+        return x @ transposed
+
+    w = randn(4, 3, requires_grad=True)
+    (grad,) = torch.autograd.grad(split(fn, w, randn(7, 3)).sum(), w)
+    assert grad.data_ptr() in made
