@@ -72,7 +72,6 @@ SECTIONS = {
             "fpar": entry("calls.overhead"),
             "bare": entry("floors.bare_call"),
         },
-        only_on={"bare": ("empty",)},
     ),
     "scaling": Section(
         "Ten times the size",

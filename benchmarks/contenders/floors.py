@@ -2,6 +2,8 @@
 
 import copy
 import ctypes
+import functools
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -64,8 +66,16 @@ def bare_lanes(name: str) -> Run:
 
 
 def bare_call(name: str) -> Run:
-    """Wake the threads, and have each run a Python function that does nothing."""
-    return Run(on_team(lambda lane: None))
+    """Wake the threads to do nothing, or to meet once while the last of them adds and copies."""
+    shards = torch.arange(CORES * 4.0).chunk(CORES)
+    sums: list[Tensor] = []
+
+    def add() -> None:
+        total = functools.reduce(torch.add, shards)
+        sums[:] = total, *(total.clone() for _ in shards[1:])
+
+    meeting = threading.Barrier(CORES, add)
+    return Run(on_team(lambda lane: meeting.wait() if name == "psum" else None))
 
 
 def limit(name: str) -> Run:
