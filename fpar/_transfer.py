@@ -20,7 +20,7 @@ from fpar._streams import HOST, Place
 from fpar._torch import transforms
 from fpar._torch.engine import only_reverse_mode
 from fpar._torch.graph import link
-from fpar._torch.linear import Columns, Linear, apply, requiring_grad, track
+from fpar._torch.linear import Columns, Linear, apply, as_columns, requiring_grad, track
 from fpar._torch.memory import add_each, is_ordinary, tangents
 
 
@@ -208,8 +208,7 @@ class _FanOut(Linear):
             return self.transpose(grads)[0]
 
         if all(place.stream is None for place in (self.source, *self.targets)):
-            width = len(tensors)
-            split = lambda flat: [flat[i : i + width] for i in range(0, len(flat), width)]
+            split = lambda flat: as_columns(flat, len(tensors))
             flat = [tensor for column in outputs for tensor in column]
             return split(link(lambda grads: backward(split(grads)), tensors, flat))
         return link_across(backward, tensors, self.source, outputs, self.targets)

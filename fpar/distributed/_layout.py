@@ -7,6 +7,8 @@ import functools
 import torch
 from torch import Tensor
 
+from fpar._trees.leaves import is_inexact
+
 
 class Layout:
     """The positions in a column, given each lane's `kinds_of`.
@@ -34,4 +36,4 @@ class Layout:
 
 
 def kinds_of(tensors: list[Tensor]) -> str:
-    return "".join(["f" if t.is_floating_point() or t.is_complex() else "i" for t in tensors])
+    return "".join(["f" if is_inexact(t) else "i" for t in tensors])
