@@ -131,3 +131,14 @@ def test_compiled_function_gives_each_lane_its_own_buffers(graphs, backend):
     before = len(graphs)
     fpar.data_parallel(fn, params, x, CPUS)
     assert len(graphs) == before
+
+
+@pytest.mark.parametrize("in_lane", [False, True])
+def test_a_function_disabled_without_its_callees_stays_uncompiled(in_lane):
+    @torch.compiler.disable(recursive=False)
+    def uncompiled(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    fn, x = torch.compile(lambda x: uncompiled(x.sin()), backend="eager"), torch.arange(7.0)
+    run = fpar.spmd(fn if in_lane else torch.sin, devices=CPUS)
+    assert_close([run(x), fn(x)], [x.sin()] * 2)
