@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from fpar._operands import Operands
 from fpar._replay import asks_the_map, replaying
 from fpar._torch import checkpoints, transforms
-from fpar._torch.compiling import eager
+from fpar._torch.compiling import eager, never_compiled
 from fpar._torch.here import here
 
 _STATISTICS, _AFFINE = ("running_mean", "running_var"), ("weight", "bias")
@@ -50,6 +50,9 @@ class _Synchronised(TorchFunctionMode):
         super().__init__()
         self._outer = checkpoints.recomputations()  # These will enter the context again anyway.
 
+    # Compiled as a frame of its own, this gets no guard on a `func` such as `Tensor.dim`, and would
+    # then answer every other call on such a tensor with that one's result.
+    @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling() and checkpoints.saving_is_hooked():

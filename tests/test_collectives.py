@@ -349,6 +349,16 @@ def test_sync_batch_norm_of_a_compiled_model():
     same(model[1].running_mean, 0.1 * x.tanh().mean(0))
 
 
+def test_sync_batch_norm_does_not_confuse_the_ops_that_compiled_code_leaves_to_eager():
+    torch.compiler.reset()
+    uncompiled = torch.compiler.disable(lambda fn, x: fn(x), recursive=False)
+    call, x = torch.compile(lambda fn, x: uncompiled(fn, x), backend="aot_eager"), randn(3, 2)
+    with fpar.sync_batch_norm():
+        rank, count, values = [call(fn, x) for fn in (torch.Tensor.dim, torch.numel, torch.tanh)]
+    assert (rank, count) == (2, 6)
+    same(values, x.tanh())
+
+
 def test_sync_batch_norm_entered_in_compiled_code():
     @torch.compile(backend="aot_eager")
     def block(x):

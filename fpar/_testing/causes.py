@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fpar._testing.compare import Difference, first_difference
 from fpar._testing.trial import Result, Trial
+from fpar._torch.compiling import never_compiled
 
 _RANDOM = (
     "fn draws random numbers, as dropout does, and lanes draw their own. Check it in evaluation "
@@ -81,6 +82,7 @@ class _BatchNormSpy(TorchFunctionMode):
 
     seen = False
 
+    @never_compiled  # For the reason given in `sync_batch_norm`.
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.seen |= func is F.batch_norm and bool(kwargs.get("training"))
