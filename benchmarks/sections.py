@@ -19,7 +19,7 @@ class Section:
 
 def entry(path: str, gloo: bool = False, **options: Any) -> Contender:
     """A contender that only its workers import: see `benchmarks.workers`."""
-    find = lambda: resolve_name(f"benchmarks.contenders.{path}")
+    find = lambda: resolve_name(f"benchmarks.contenders.{path.replace('.', ':')}")
     return Contender(lambda workload: find()(workload, **options), gloo)
 
 

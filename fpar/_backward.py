@@ -19,7 +19,6 @@ from fpar._devices import accelerator_in_use
 from fpar._group import Group
 from fpar._lanes.call import Call
 from fpar._lanes.gradients import add_reusing, add_rows
-from fpar._streams import HOST
 from fpar._torch.engine import (
     keeps_graph,
     only_reverse_mode,
@@ -36,7 +35,7 @@ from fpar._trees.mapping import Tensors
 def backward_in_lanes(call: Call, results: dict[int, Any]) -> dict[int, Any]:
     """The lanes' results, with the same values and derivatives."""
     places = call.group.places
-    on_host = len(places) > 1 and all(place is HOST for place in places.values())
+    on_host = call.group.on_host and len(places) > 1
     if not (call.differentiable and on_host and only_reverse_mode()) or call.collectives:
         return results
     if accelerator_in_use():  # The order that `schedule_after` sets holds in one thread only.
@@ -44,8 +43,8 @@ def backward_in_lanes(call: Call, results: dict[int, Any]) -> dict[int, Any]:
     sources: dict[int, Tensor] = {}
     inputs: list[dict[int, Tensor]] = [{} for _ in places]  # By the id of each one's source.
     for delivery in call.deliveries:
-        for lane, origins in delivery.origins.items():
-            for source, given in (pair for lists in origins for pair in zip(*lists)):
+        for lane, originals, delivered in delivery.origins:
+            for source, given in zip(originals, delivered):
                 if given.requires_grad:
                     sources[id(source)] = source
                     if inputs[lane].setdefault(id(source), given) is not given:

@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -77,8 +77,13 @@ def accelerators() -> tuple[torch.device, ...]:
 
 def accelerator_in_use() -> bool:
     """Whether this process has initialised an accelerator. Asking initialises nothing."""
+    return _is_initialized()()
+
+
+@functools.cache
+def _is_initialized() -> Callable[[], bool]:
     kind = torch.accelerator.current_accelerator()
-    return kind is not None and getattr(torch.get_device_module(kind), "is_initialized", bool)()
+    return getattr(kind and torch.get_device_module(kind), "is_initialized", bool)
 
 
 def resolve_devices(entries: Any, caller: str) -> Sequence[torch.device]:
@@ -98,6 +103,8 @@ def resolve_devices(entries: Any, caller: str) -> Sequence[torch.device]:
         raise ValueError(f"{caller}: devices is empty. Pass at least one, or fpar.devices().")
     if len(entries) > MAX_LANES:
         raise ValueError(f"{caller}: devices has more than the limit of {MAX_LANES} lanes.")
+    if entries.count(CPU) == len(entries):
+        return (CPU,) * len(entries)
     return tuple(
         CPU if entry is CPU or entry == "cpu" else resolve_device(entry, caller, f"devices[{i}]")
         for i, entry in enumerate(entries)

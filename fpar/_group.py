@@ -74,6 +74,8 @@ class Group(ABC):
     devices: Sequence[torch.device]
     places: dict[int, Place]
     home: torch.device  # Where whole results go by default.
+    host_lanes = 0  # How many lanes share this process's cores.
+    on_host = False  # Whether that is all of them, so that there is no stream and nothing to send.
 
     def __enter__(self) -> Self:
         for place in self.places.values():

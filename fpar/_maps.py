@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -48,7 +49,7 @@ def parallel_apply(
         streams: A stream for each lane to run on.
     """
     caller = "parallel_apply"
-    argument = Argument(args, caller, "args")
+    argument = Argument(args, caller, "args", fields=True)
     each = isinstance(fn, (Sequence, torch.nn.ModuleList))
     if devices is None and isinstance(fn, Shards):
         devices = fn.devices
@@ -63,7 +64,7 @@ def parallel_apply(
         check_function(functions[lane], caller, modules=each)
 
     def work(lane: Lane) -> Any:
-        return lane.invoke(functions[lane.index], *call.args[lane.index][0])
+        return lane.invoke(functions[lane.index], *call.args[lane.index])
 
     call = Call(group, [argument])
     with span("call", caller), call:
@@ -169,8 +170,7 @@ def spmd(
         argument = Argument(args, caller, "args", dims, fields=True)
         group = open_group(caller, devices, streams, [argument])
         call = Call(group, [argument], argument, sizes, axis_name=axis_name)
-        weigh_args = None if weight is None else lambda args: weight(*args)
-        return _map(call, lambda args: fn(*args), rules, weigh_args, output_device)
+        return _map(call, fn, rules, weight, output_device)
 
     return mapped
 
@@ -217,7 +217,7 @@ def pmap(
             )
         batch, sizes = (argument, [1] * count) if argument.split else (None, None)
         call = Call(group, [argument], batch, sizes, axis_name=axis_name)
-        return _map(call, lambda args: fn(*args), rules, None, None)
+        return _map(call, fn, rules, None, None)
 
     return mapped
 
@@ -228,27 +228,26 @@ def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_d
     if output_device is not None:
         device = resolve_device(output_device, group.caller, "output_device")
 
-    def work(lane: Lane) -> Any:
-        return lane.invoke(fn, *call.args[lane.index])
-
-    def lane_shares() -> list[float]:
-        resident = any(argument.batch_is_resident() for argument in call.arguments)
-        ambiguous = resident and weights is None and not rules.new_dim
-        rows = call.known_rows('"mean"') if ambiguous else call.rows
-        return shares(weights, rows, [1] * len(group.devices))
-
     with span("call", group.caller), call:
         weights = None
         if weight is not None:  # Before `fn`, which may write to its shard.
             pieces = {lane: [args] for lane, args in call.args.items()}
-            weights = [value for (value,) in weigh(group, weight, pieces)]  # type: ignore[arg-type]
-        results = call.run(work)
-        dims = rules.dims.value
-        if "keep" not in ([dims] if is_single(dims) else flatten(dims, "", "")[0]):
-            # Kept outputs stay in the graph as they are: one may be differentiated by another.
-            results = backward_in_lanes(call, results)
+            weights = [value for (value,) in weigh(group, weight, pieces)]
+        results = call.run(lambda lane: lane.invoke(fn, *call.args[lane.index]))
+        if (dims := rules.dims.value) != "keep":
+            rules = rules._replace(shares=functools.partial(_lane_shares, call, rules, weights))
+            if is_single(dims) or "keep" not in flatten(dims, "", "")[0]:
+                # Kept outputs stay in the graph as they are: one may be differentiated by another.
+                results = backward_in_lanes(call, results)
         with span("move", "gather"):
-            return join(group, results, "output", rules._replace(shares=lane_shares), device)
+            return join(group, results, "output", rules, device)
+
+
+def _lane_shares(call: Call, rules: Rules, weights: list[float] | None) -> list[float]:
+    resident = any(map(Argument.batch_is_resident, call.arguments))
+    ambiguous = resident and weights is None and not rules.new_dim
+    rows = call.known_rows('"mean"') if ambiguous else call.rows
+    return shares(weights, rows, [1] * len(call.group.devices))
 
 
 def _one_each(argument: Argument) -> Sequence[torch.device] | None:

@@ -17,12 +17,24 @@ Listener = Callable[[Kind, str, Any], AbstractContextManager[Any]]
 
 # Lanes inherit their caller's context, and unrelated threads do not.
 listeners: ContextVar[tuple[Listener, ...]] = ContextVar("fpar_listeners", default=())
-_NOTHING = contextlib.nullcontext()
+
+
+class _Nothing:
+    """`nullcontext`, without its two calls in Python: a string's `format` takes any arguments."""
+
+    __enter__ = __exit__ = "".format
+
+
+NOTHING: Any = _Nothing()
+
+
+def watched() -> bool:
+    return bool(listeners.get()) or profiling()
 
 
 def span(kind: Kind, name: str, lane: Any = None) -> AbstractContextManager[Any]:
     """Mark a stretch of a lane's work, or of the caller's if `lane` is None."""
-    return _heard(kind, name, lane) if listeners.get() or profiling() else _NOTHING
+    return _heard(kind, name, lane) if listeners.get() or profiling() else NOTHING
 
 
 def lane_number(lane: Any) -> int:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, accelerator
 
 from fpar._devices import CPU, accelerator_in_use, accelerators
+from fpar._spans import NOTHING
 from fpar._torch.memory import blocks, can_record
 
 
@@ -30,7 +31,6 @@ class Place(NamedTuple):
 HOST = Place(CPU)
 # The side streams that are not lanes'. Those count from 1.
 INBOUND, PREFETCH = 0, -1
-_NOTHING = contextlib.nullcontext()
 _thread = threading.local()
 
 
@@ -54,10 +54,8 @@ def _open(device: torch.device) -> None:
 def lane_places(devices: Sequence[torch.device], streams: Any, caller: str) -> list[Place]:
     """A place for each lane. A card's first lane is on the caller's stream, others on their own."""
     if streams is None:
-        if all(device is CPU for device in devices):
-            return [HOST] * len(devices)
         streams = [None] * len(devices)
-    _check_streams(devices, streams, caller)
+    check_streams(devices, streams, caller)
     places = []
     seen: Counter[torch.device] = Counter()
     for device, stream in zip(devices, streams):
@@ -81,7 +79,7 @@ def side_place(device: torch.device, number: int) -> Place:
 
 def on(place: Place) -> AbstractContextManager[Any]:
     """Make the place's device and stream current."""
-    return _NOTHING if place.stream is None else _on(place.stream, place.caller is not None)
+    return NOTHING if place.stream is None else _on(place.stream, place.caller is not None)
 
 
 @contextlib.contextmanager
@@ -173,7 +171,7 @@ def _generic(stream: torch.Stream) -> torch.Stream:
     )
 
 
-def _check_streams(devices: Sequence[torch.device], streams: Any, caller: str) -> None:
+def check_streams(devices: Sequence[torch.device], streams: Any, caller: str) -> None:
     if not isinstance(streams, Sequence) or isinstance(streams, str):
         raise TypeError(f"{caller}: streams must be a list with one torch.Stream for each lane.")
     if len(streams) != len(devices):

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import chain, repeat
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -22,6 +24,9 @@ from fpar._torch.engine import only_reverse_mode
 from fpar._torch.graph import link
 from fpar._torch.linear import Columns, Linear, apply, as_columns, requiring_grad, track
 from fpar._torch.memory import add_each, is_ordinary, tangents
+
+_is_cpu, _requires_grad = attrgetter("is_cpu"), attrgetter("requires_grad")
+_clone = methodcaller("clone")
 
 
 def fan_out(
@@ -66,13 +71,14 @@ def _fan_out(
     non_blocking: bool,
 ) -> Columns:
     only = targets[0] if len(targets) == 1 and not copy else None
-    if all(tensor.is_cpu for tensor in tensors):
+    if all(map(_is_cpu, tensors)):
         if not tensors or only is HOST:
             return [list(tensors) for _ in targets]
-        if targets.count(HOST) == len(targets) and _untracked(tensors):  # As in most CPU steps.
-            if copy:
-                return [[t.clone() for t in tensors] for _ in targets]
-            return [[t.detach() if t.requires_grad else t for t in tensors] for _ in targets]
+        if targets.count(HOST) == len(targets) and only_reverse_mode():
+            if not any(map(_requires_grad, tensors)):  # As in most CPU steps.
+                return [list(map(_clone, tensors) if copy else tensors) for _ in targets]
+            if not torch.is_grad_enabled():
+                return [list(map(_clone if copy else _alias, tensors)) for _ in targets]
         return apply(kind(HOST, targets, copy, guard, non_blocking), [list(tensors)])
     by_device: dict[torch.device, list[int]] = {}
     for position, tensor in enumerate(tensors):
@@ -91,9 +97,8 @@ def _fan_out(
     return results
 
 
-def _untracked(tensors: Sequence[Tensor]) -> bool:
-    grad = torch.is_grad_enabled()
-    return only_reverse_mode() and not (grad and any(t.requires_grad for t in tensors))
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def total(
@@ -103,6 +108,9 @@ def total(
 
     One bucket at a time arrives, so the target holds little more than the sum.
     """
+    on_host = target is HOST and sources.count(HOST) == len(sources)
+    if on_host and all(map(getattr, chain(*parts), repeat("is_cpu"), repeat(False))):
+        return list(map(_sum_on_host, *parts))
     sums = _Sums(len(parts[0]))
     with streams.on(target):
         for part, source in zip(parts, sources):
@@ -114,14 +122,26 @@ def total(
     return sums.values
 
 
+def _sum_on_host(first: Tensor, *terms: Tensor) -> Tensor:
+    whole = first
+    for term in terms:
+        in_place = whole is not first and _may_add_in_place(whole, term)
+        whole = whole.add_(term) if in_place else add(whole, term)
+    return whole
+
+
+def _may_add_in_place(whole: Tensor, term: Tensor) -> bool:
+    # vmap cannot add a batched tensor to an unbatched one in place.
+    transformed = transforms.depth() or transforms.in_legacy_vmap()
+    return not transformed and is_ordinary(whole) and is_ordinary(term)
+
+
 class _Sums:
     """Running sums, added to in place once they are in memory that nobody else has."""
 
     def __init__(self, count: int) -> None:
         self.values: list[Any] = [None] * count
         self._ours = [False] * count
-        # vmap cannot add a batched tensor to an unbatched one in place.
-        self._in_place = not (transforms.depth() or transforms.in_legacy_vmap())
 
     def add(self, positions: list[int], sent: list[Tensor], arrived: list[Tensor]) -> None:
         sums, terms = [], []
@@ -129,7 +149,7 @@ class _Sums:
             if (before := self.values[i]) is None:
                 self.values[i] = term
                 self._ours[i] = term is not original and term.device != original.device
-            elif self._ours[i] and self._in_place and is_ordinary(before) and is_ordinary(term):
+            elif self._ours[i] and _may_add_in_place(before, term):
                 sums.append(before)
                 terms.append(term)
             else:

@@ -252,7 +252,7 @@ def test_checkpointed_dropout_replays_its_mask(reentrant, backward_in_lane):
 def test_a_lane_in_the_callers_thread_gives_its_generator_back_after_an_error():
     expected = seeded(lambda _: torch.rand(8))[0], torch.rand(8)
     torch.manual_seed(0)
-    with pytest.raises(KeyError), random.Seeds().lane(0):
+    with pytest.raises(KeyError), random.Generators(random.Seeds(), 0):
         inside = torch.rand(8)
         raise KeyError
     assert_close((inside, torch.rand(8)), expected)
@@ -274,7 +274,7 @@ if not torch._C._dispatch_has_backend_fallback(torch._C._dispatch_key_parse("Fak
 from fpar._torch import random
 random.install()
 torch.manual_seed(0)
-with random.Seeds().lane(0):
+with random.Generators(random.Seeds(), 0):
     torch.manual_seed(1)
     inside = torch.rand(8)
 assert torch.initial_seed() == 0

@@ -76,10 +76,10 @@ class Ledger:
                 if copy is not base:
                     replaced[id(base)] = copy
         for delivery in self.deliveries if replaced else ():
-            if delivery.origins[lane.index]:
+            if delivery.origins:
                 _substitute(delivery.trees[lane.index], replaced)
         results = [b if unwrapped(b) is c else rewrapped(c, b) for b, c in zip(buffers, results)]
-        if lane.anchors and not lane.depth:
+        if lane.anchors and not lane.call.depth:
             # grad_and_value may have opened a transform, which refuses writes to outside tensors.
             results = [rewrapped(r, lane.anchors[0]) if unwrapped(r) is r else r for r in results]
         return lane.follow(results) if any(differentiated) else results
@@ -129,8 +129,9 @@ class Ledger:
             for delivery in self.deliveries:
                 resident = [delivery.leaves[lane][i] for i in delivery.argument.resident]
                 origins.update((id(unwrapped(tensor)), None) for tensor in tree_leaves(resident))
-                for sources, given in delivery.origins[lane]:
-                    origins.update(zip(map(id, map(unwrapped, given)), map(unwrapped, sources)))
+                for to, sources, given in delivery.origins:
+                    if to == lane:
+                        origins.update(zip(map(id, map(unwrapped, given)), map(unwrapped, sources)))
         return self._origins[lane]
 
     def rebind(self, lane: Lane, old: Tensor, new: Tensor) -> None:
@@ -148,9 +149,6 @@ class Ledger:
     def commit(self, rows: Sequence[int] | None) -> None:
         """Give each changed buffer the mean of its copies, weighted by the lanes' rows."""
         entries = list(self.entries.values())
-        if not entries:
-            self.group.writers([], [])  # Another process's lane may have used some.
-            return
         with _plain():
             changed = [sorted(entry.copies) if entry.changed() else [] for entry in entries]
             writers = self.group.writers([entry.target for entry in entries], changed)

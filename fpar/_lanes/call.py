@@ -15,7 +15,7 @@ from fpar._lanes.lane import Lane
 from fpar._lanes.run import Run
 from fpar._spans import span
 from fpar._torch import transforms
-from fpar._torch.context import outside_checkpoint
+from fpar._torch.context import jit_tracing, outside_checkpoint
 from fpar._torch.graph import node_of, nodes_behind
 from fpar._torch.here import here
 from fpar._torch.setup import prepare
@@ -31,6 +31,13 @@ class Call:
         skip_idle: Leave out the lanes that would get no rows.
     """
 
+    active: list[int] | None = None  # The original numbers of the lanes, if any is idle.
+    no_collectives: str | None = None  # The reason, if they cannot be used.
+    collectives = 0  # How many a lane made.
+    ledger: Ledger | None = None  # Once a lane has used a buffer.
+    _rows: list[int] | None = None
+    _argument_nodes: set[Any] | None = None
+
     def __init__(
         self,
         group: Group,
@@ -42,15 +49,11 @@ class Call:
         axis_name: Any = None,
     ) -> None:
         prepare()
-        if torch.jit.is_tracing():
+        if jit_tracing():
             raise RuntimeError(
                 f"{group.caller}: torch.jit.trace follows one thread, and would take the other "
                 "lanes' results for constants. Trace the function itself."
             )
-        self.arguments, self.axis_name = arguments, axis_name
-        self.active: list[int] | None = None  # The original numbers of the lanes, if any is idle.
-        self._batch = batch
-        self._rows: list[int] | None = None
         # Counting resident rows walks their trees, so it waits for a need. Processes cannot wait.
         remote = len(group.places) < len(group.devices)
         if batch and (batch.split or skip_idle or sizes is not None or remote):
@@ -58,14 +61,13 @@ class Call:
             if skip_idle and not (all(rows) if rows else batch.resident):
                 self.active = [i for i, count in enumerate(rows or ()) if count] or [0]
                 rows, group = rows and [rows[i] for i in self.active], group.subset(self.active)
-            self._batch, self._rows = None, rows
+            batch, self._rows = None, rows
+        self.arguments, self.axis_name, self._batch = arguments, axis_name, batch
         self.group, self.peers = group, group.peers()
         self.parent: Lane | None = here.lane
+        self.depth = transforms.depth()  # How many transforms enclose the call.
         # Whether a backward outside this call may come through it.
         self.differentiable = torch.is_grad_enabled()
-        self.no_collectives: str | None = None  # The reason, if they cannot be used.
-        self.collectives = 0  # How many a lane made.
-        self._argument_nodes: set[Any] | None = None
 
     @property
     def rows(self) -> list[int] | None:
@@ -76,35 +78,48 @@ class Call:
         return self._rows
 
     def __enter__(self) -> Self:
-        self.group.__enter__()
+        group = self.group.__enter__()
+        self.deliveries: list[Delivery] = []
         try:
             with span("move", "scatter"):
-                group, rows = self.group, self._rows
-                deliveries = [Delivery(a, group, rows, self.active) for a in self.arguments]
+                for argument in self.arguments:
+                    self.deliveries.append(Delivery(argument, group, self._rows, self.active))
         except BaseException as error:
-            self.group.__exit__(type(error), error, error.__traceback__)
+            group.__exit__(type(error), error, error.__traceback__)
             raise
-        self.deliveries = deliveries
-        self.args = {i: [d.trees[i] for d in deliveries] for i in self.group.places}
-        self.ledger = Ledger(self.group, deliveries, self.parent)
+        # For each lane, what its function is called with.
+        self.args: dict[int, Any]
+        if self.arguments and self.arguments[0].fields:
+            self.args = self.deliveries[0].trees
+        else:
+            self.args = dict(zip(group.places, zip(*[d.trees.values() for d in self.deliveries])))
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
-            if error is None:
-                self.ledger.commit(self.rows if self.ledger.entries else self._rows)
-            elif self.ledger.entries:
-                self.ledger.roll_back()
+            if self.ledger is not None and self.ledger.entries:
+                self.ledger.commit(self.rows) if error is None else self.ledger.roll_back()
+            elif error is None and not self.group.on_host:
+                self.group.writers([], [])  # Another process's lane may have used buffers.
         finally:
             self.group.__exit__(kind, error, traceback)
             if not isinstance(error, KeyboardInterrupt):  # Then a lane may still be on its way out.
                 # A graph may keep this call alive, and should not keep its tensors.
-                del self.arguments, self.deliveries, self.args, self.ledger
-                self._argument_nodes = self._batch = None
+                del self.arguments, self.deliveries, self.args
+                self.ledger = self._argument_nodes = self._batch = None
+
+    def open_ledger(self) -> Ledger:
+        if self.ledger is not None:
+            return self.ledger
+        # One step, so that lanes which come at once get the same.
+        return vars(self).setdefault("ledger", Ledger(self.group, self.deliveries, self.parent))
 
     def run(self, work: Callable[[Lane], Any]) -> dict[int, Any]:
         """`work(lane)` for each of this process's lanes, all at once."""
-        shared = self._shared_versions()
+        shared = []
+        for delivery in self.deliveries:
+            if delivery.argument.shared:
+                shared += self._shared_versions(delivery)
         run = Run(self, work)
         results = (
             run.all_lanes() if len(self.group.devices) == 1 else outside_checkpoint(run.all_lanes)
@@ -115,23 +130,22 @@ class Call:
                 self._check_writes(argument, tensors, before, after)
         return results
 
-    def _shared_versions(self) -> list[tuple[Argument, list[Tensor], list[int]]]:
-        found = []
-        for delivery in self.deliveries:
-            if positions := delivery.argument.shared:
-                # Lanes on one device get aliases, which count changes together.
-                places = self.group.places.items()
-                for lane in {place.device: i for i, place in places}.values():
-                    leaves = delivery.leaves[lane]
-                    tensors = [leaves[position] for position in positions]
-                    found.append((delivery.argument, tensors, transforms.versions(tensors)))
+    def _shared_versions(
+        self, delivery: Delivery
+    ) -> list[tuple[Argument, list[Tensor], list[int]]]:
+        group, argument, found = self.group, delivery.argument, []
+        # Lanes on one device get aliases, which count changes together.
+        for lane in [0] if group.on_host else {group.devices[i]: i for i in group.places}.values():
+            tensors = list(map(delivery.leaves[lane].__getitem__, argument.shared))
+            found.append((argument, tensors, transforms.versions(tensors)))
         return found
 
     def _check_writes(
         self, argument: Argument, tensors: list[Tensor], before: list[int], after: list[int]
     ) -> None:
+        exempt = self.ledger.exempt if self.ledger else ()
         for position, tensor, old, new in zip(argument.shared, tensors, before, after):
-            if old != new and id(transforms.unwrapped(tensor)) not in self.ledger.exempt:
+            if old != new and id(transforms.unwrapped(tensor)) not in exempt:
                 raise RuntimeError(
                     f"{argument.caller}: fn modified {argument.path(position)} in place, but the "
                     "lanes share it. Clone it first, or give each lane its own with fpar.replicate."

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from fpar._lanes import pool, team
+from fpar._lanes.gate import Gate
 from fpar._torch import native
 
 T = TypeVar("T")
@@ -23,60 +24,56 @@ GRACE_SECONDS = 0.5
 _abandoned: weakref.WeakSet[Crew] = weakref.WeakSet()
 
 
-def acquire(lock: Any) -> None:
-    """Wait in slices, since not every kind of interrupt wakes a thread that waits for a lock."""
-    while not lock.acquire(timeout=0.05):
-        pass
-
-
 class Crew:
-    """The threads of one call. The caller's is one of them where it can be."""
+    """The threads of one call. The caller's is one of them where it can be.
 
-    def __init__(self, count: int, on_cpu: int) -> None:
-        self.count, self.on_cpu = count, on_cpu
-        self.results: dict[int, Any] = {}
+    Args:
+        job: Called as `job(crew, i, in_callers_thread)` for each lane.
+        on_cpu: How many of the lanes share out the intra-op threads.
+    """
+
+    _stopped = False
+    _threads_changed = False  # A lane called set_num_threads, which reaches later threads.
+
+    def __init__(self, job: Callable[[Crew, int, bool], Any], count: int, on_cpu: int) -> None:
+        self._job, self._count, self._on_cpu = job, count, on_cpu
+        self.results: list[Any] = [None] * count
         self.errors: dict[int, BaseException] = {}
-        self.threads_changed = False  # A lane called set_num_threads, which reaches later threads.
-        self._expected = 0  # Lanes on other threads that are not done, started or not.
-        self._busy: set[int] = set()  # Those of them that have started.
+        self._busy: set[int] = set()  # Lanes on other threads that have started and are not done.
         self._interruptible: dict[int, int] = {}
-        self._stopped = False
-        self._lock, self._finished = threading.Lock(), threading.Lock()
+        self._lock, self._finished = threading.Lock(), Gate()
 
-    def run(self, job: Callable[[int, bool], Any], abort: Callable[[], None]) -> None:
-        """Call `job(i, in_callers_thread)` for each lane, and `abort` on an interrupt."""
-        team.end_if_finished()
-        threads = torch.get_num_threads()
-        each = max(1, threads // (self.on_cpu or self.count))
-        # With more than one thread each, the caller's team would shrink and regrow at every call.
-        inline = self.count == 1 or each == 1 or not self.on_cpu
-        own = 1 if self.count > 1 and self.on_cpu and each == 1 else threads
-        teamed = own < threads and team.available()
-        serve = functools.partial(self._serve, job, each)
-        first = int(inline)
-        self._finished.acquire()
-        self._expected = self.count - first
+    def run(self, abort: Callable[[], None]) -> None:
+        """Do the jobs, and call `abort` on an interrupt."""
+        if team.running:
+            team.end_if_finished()
+        count, threads = self._count, torch.get_num_threads()
+        self._each, own = _share_out(threads, count, self._on_cpu)
+        teamed = own and own < threads and team.available()
+        first = 1 if own else 0
+        self._expected = count - first  # Lanes on other threads that are not done, started or not.
         try:
             if teamed:
-                member = functools.partial(self._serve_in_team, serve)
-                first = team.start(threads, member, self._has_ended)
-            if first < self.count:
-                partial, rest = functools.partial, range(first, self.count)
-                pool.submit([(partial(serve, i), partial(self._done, i)) for i in rest])
-            if inline:
-                self._serve(job, own, 0, inline=True)
-                if isinstance(self.errors.get(0), KeyboardInterrupt):
+                first = team.start(threads, self)
+            if first < count:
+                partial, rest = functools.partial, range(first, count)
+                pool.submit([(partial(self._serve, i), partial(self._done, i)) for i in rest])
+            if own:
+                self._serve(0, own)
+                if self.errors and isinstance(self.errors.get(0), KeyboardInterrupt):
                     raise self.errors.pop(0)
             if self._expected:
-                acquire(self._finished)
+                self._finished.wait(spin=own > 0 and count <= threads)
         except BaseException:
             self._stop(abort)
             raise
         finally:
             if teamed:
                 team.end_soon()
-            elif own < threads:
+            elif own and own < threads:
                 native.set_thread_count(threads)
+            if self._threads_changed:
+                torch.set_num_threads(threads)
 
     def interruptible(self, i: int, work: Callable[[Any], T], lane: Any) -> T:
         """Call `work` so that `_stop` can raise in it, and in none of the clean-up around it."""
@@ -89,37 +86,41 @@ class Crew:
             with self._lock:
                 self._interruptible.pop(i, None)
 
-    def _serve(
-        self, job: Callable[[int, bool], Any], threads: int, i: int, inline: bool = False
-    ) -> None:
-        if not inline:
+    def serve_in_team(self, i: int) -> None:
+        if i < self._count:
+            self._serve(i)
+            self._done(i)
+
+    def has_ended(self) -> bool:
+        return not self._expected or (self._stopped and not self._busy)
+
+    def forget(self) -> None:
+        """Let go of the results and errors."""
+        self.results = [None] * self._count
+        self.errors.clear()
+
+    def _serve(self, i: int, own: int = 0) -> None:
+        """Do a job: in the caller's thread, with `own` intra-op threads, or else in another."""
+        if not own:
             self._busy.add(i)
+        threads = own or self._each
         try:
-            if self.count > 1:
+            if self._count > 1:
                 threads = native.set_thread_count(threads)
-            self.results[i] = job(i, inline)
+            self.results[i] = self._job(self, i, own > 0)
         except BaseException as error:
             self.errors[i] = error
         if torch.get_num_threads() != threads:
-            self.threads_changed = True
-
-    def _serve_in_team(self, serve: Callable[[int], None], i: int) -> None:
-        if i < self.count:
-            serve(i)
-            self._done(i)
+            self._threads_changed = True
 
     def _done(self, i: int) -> None:
         if self._stopped:
-            self.results.clear()
-            self.errors.clear()
+            self.forget()
         with self._lock:
             self._busy.discard(i)
-            self._expected -= 1
-            if not self._expected:
-                self._finished.release()
-
-    def _has_ended(self) -> bool:
-        return not self._expected or (self._stopped and not self._busy)
+            left = self._expected = self._expected - 1
+        if not left:
+            self._finished.open()
 
     def _stop(self, abort: Callable[[], None]) -> None:
         self._stopped = True
@@ -135,6 +136,16 @@ class Crew:
         deadline = time.monotonic() + seconds
         while self._busy and time.monotonic() < deadline:
             time.sleep(0.001)
+
+
+@functools.lru_cache(maxsize=64)
+def _share_out(threads: int, count: int, on_cpu: int) -> tuple[int, int]:
+    """The intra-op threads for each lane, and for the caller's thread as one, or 0 if it is not."""
+    each = max(1, threads // (on_cpu or count))
+    if count == 1 or not on_cpu:
+        return each, threads
+    # With more than one thread each, the caller's team would shrink and regrow at every call.
+    return each, int(each == 1)
 
 
 @atexit.register

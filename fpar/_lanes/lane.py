@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._lanes.turns import Turn
+from fpar._lanes.turns import AWAY, FREE, HOLDING, Turns, take_turn, wait_for_holder
 from fpar._streams import Place, current
 from fpar._transfer import fan_out
 from fpar._trees.structure import flatten
@@ -17,34 +17,37 @@ from fpar._trees.structure import flatten
 class Lane:
     """`here.lane`, while the lane runs."""
 
-    def __init__(self, call: Any, index: int, place: Place, depth: int, turn: Turn) -> None:
-        self.call, self.index, self.place, self.turn = call, index, place, turn
+    collectives = 0
+    rows_done = 0  # In earlier micro-batches.
+
+    def __init__(self, call: Any, index: int, place: Place, turns: Turns) -> None:
+        self.call, self.index, self.place, self.turns = call, index, place, turns
         self.device = place.device
         self._callers_place = place if place.stream is None else current(place.device)
-        self.depth = depth  # How many transforms enclose the call.
-        self.collectives = 0
-        self.rows_done = 0  # In earlier micro-batches.
         self.anchors: list[Tensor] = []  # What this lane's backward is sure to reach.
         self.on_return: list[Callable[[], None]] = []
         self.followed: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
 
     def invoke(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Call the user's function."""
-        self.turn.begin()
+        turns = self.turns
+        turns[self.index] = FREE
+        if HOLDING in turns.values():
+            wait_for_holder(turns)
         try:
             result = fn(*args)
-            if self.turn.held:  # It may have returned a container that the next lane will refill.
+            if turns[self.index] == HOLDING:  # The next lane may refill a container in it.
                 leaves, _, structure = flatten(result, self.call.group.caller, "output")
                 result = structure.build(leaves)
             return result
         finally:
             while self.on_return:
                 self.on_return.pop(0)()
-            self.turn.end()
+            turns[self.index] = AWAY
 
     def take_turns(self) -> None:
         """Run alone among the lanes that ask, until the user's function returns."""
-        self.turn.take()
+        take_turn(self.turns, self.index)
 
     def follow(self, tensors: list[Tensor]) -> list[Tensor]:
         """A Module's own tensors on this lane's device."""
@@ -64,8 +67,8 @@ class Lane:
         self, buffers: list[Tensor], shared: list[bool], training: list[bool]
     ) -> list[Tensor]:
         """What this lane may update in place of a Module's buffers."""
-        return self.call.ledger.adopt(self, buffers, shared, training)
+        return self.call.open_ledger().adopt(self, buffers, shared, training)
 
     def rebind(self, old: Tensor, new: Tensor) -> None:
         """The Module assigned `new` to the buffer that `adopt` gave as `old`."""
-        self.call.ledger.rebind(self, old, new)
+        self.call.open_ledger().rebind(self, old, new)

@@ -6,8 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from fpar._group import Header
-from fpar._lanes.crew import acquire
+from fpar._lanes.gate import Gate
+from fpar._lanes.lane import Lane
+from fpar._lanes.turns import AWAY, HOLDING
+from fpar._spans import span
 
 Combine = Callable[[list[Any]], list[Any]]
 _SAME_ORDER = "Every lane must make the same collective calls in the same order, in backward too."
@@ -16,50 +21,63 @@ _SAME_ORDER = "Every lane must make the same collective calls in the same order,
 class Meeting:
     """The last lane to arrive does the work for all, so each meeting costs one wake-up."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._lock = threading.Lock()
-        self._header: tuple[int, Header] | None = None  # The first arrival's.
-        self._waiting: dict[int, tuple[Any, threading.Lock]] = {}
-        self._results: dict[int, Any] = {}
-        self._left: tuple[int, str | None] | None = None  # The first to leave, and its error.
-        self._failure: str | None = None
-        self._echoes: set[int] = set()  # Lanes that were told of a failure that is not theirs.
+    _header: tuple[int, Header] | None = None  # The first arrival's.
+    _left: tuple[int, str | None] | None = None  # The first to leave, and its error.
+    _failure: str | None = None
 
-    def meet(self, index: int, header: Header, payload: Any, combine: Combine) -> Any:
+    def __init__(self, size: int) -> None:
+        self._size, self._spin = size, size <= torch.get_num_threads()
+        self._lock = threading.Lock()
+        self._waiting: dict[int, tuple[Any, Gate | None]] = {}
+        self._results: dict[int, Any] = {}
+        self._echoes: list[int] = []  # Lanes that were told of a failure that is not theirs.
+
+    def meet(self, lane: Lane, header: Header, payload: Any, combine: Combine) -> Any:
         """Wait for all lanes, and return this lane's entry in `combine(payloads)`."""
-        gate = threading.Lock()
+        index, turns = lane.index, lane.turns
+        with span("wait", header.action, lane):
+            before, turns[index] = turns[index], AWAY
+            try:
+                self._arrive(index, header, payload, combine)
+            finally:
+                if before == HOLDING:
+                    lane.take_turns()
+                else:
+                    turns[index] = before
+        if index not in self._results:
+            raise self._echo(index)
+        return self._results.pop(index)
+
+    def leave(self, lane: Lane, error: BaseException | None) -> None:
+        if self._left is None:
+            self._left = lane.index, None if error is None else summary(error)
+        if self._header is not None:  # A lane that comes later sees for itself who has left.
+            with self._lock:
+                self._check_all_can_come()
+
+    def conclude(self, errors: dict[int, BaseException]) -> BaseException | None:
+        """The error that the others follow from."""
+        return errors[min(errors, key=lambda i: (i in self._echoes, i))] if errors else None
+
+    def _arrive(self, index: int, header: Header, payload: Any, combine: Combine) -> None:
         with self._lock:
             if self._header is None:
                 self._header = index, header
             elif header != self._header[1]:
                 self._fail(disagreement(*self._header, index, header))
-            self._check_all_can_come()
+            if self._left is not None:
+                self._check_all_can_come()
             if self._failure is not None:
-                raise self._echo(index)
-            self._waiting[index] = payload, gate
-            last = len(self._waiting) == self._size
-            if last:
-                arrived, self._waiting, self._header = self._waiting, {}, None
-            else:
-                gate.acquire()
-        if last:
+                return
+            arrived = self._waiting
+            gate = Gate() if len(arrived) + 1 < self._size else None
+            arrived[index] = payload, gate
+            if gate is None:
+                self._waiting, self._header = {}, None
+        if gate is None:
             self._combine(index, header, arrived, combine)
         else:
-            acquire(gate)
-        if index not in self._results:
-            raise self._echo(index)
-        return self._results.pop(index)
-
-    def leave(self, index: int, error: BaseException | None) -> None:
-        with self._lock:
-            if self._left is None:
-                self._left = index, None if error is None else summary(error)
-            self._check_all_can_come()
-
-    def cause(self, errors: dict[int, BaseException]) -> int:
-        """The lane whose error the others' follow from."""
-        return min(errors, key=lambda index: (index in self._echoes, index))
+            gate.wait(self._spin)
 
     def _combine(self, index: int, header: Header, arrived: Any, combine: Combine) -> None:
         try:
@@ -68,9 +86,7 @@ class Meeting:
             self._failure = f"{header.action}: lane {index} raised {summary(error)}"
             raise
         finally:
-            for other, (_, gate) in arrived.items():
-                if other != index:
-                    gate.release()
+            _release(arrived)
 
     def _check_all_can_come(self) -> None:
         if self._left is not None and self._header is not None:
@@ -78,12 +94,17 @@ class Meeting:
 
     def _fail(self, message: str) -> None:
         self._failure = self._failure or message
-        while self._waiting:
-            self._waiting.popitem()[1][1].release()
+        _release(self._waiting)
 
     def _echo(self, index: int) -> RuntimeError:
-        self._echoes.add(index)
+        self._echoes.append(index)
         return RuntimeError(self._failure)
+
+
+def _release(lanes: dict[int, tuple[Any, Gate | None]]) -> None:
+    while lanes:
+        if gate := lanes.popitem()[1][1]:
+            gate.open()
 
 
 def summary(error: BaseException) -> str:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Sequence
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +21,7 @@ from torch import Tensor
 
 from fpar._group import Header
 from fpar._lanes.lane import Lane
-from fpar._lanes.meeting import Combine, Meeting
-from fpar._spans import span
+from fpar._lanes.meeting import Meeting
 from fpar._streams import Place, current
 from fpar._torch.here import here
 from fpar._torch.linear import (
@@ -37,16 +36,8 @@ from fpar._torch.linear import (
 from fpar._transfer import fan_out, move, total
 
 
-class ThreadPeers:
+class ThreadPeers(Meeting):
     """See `Peers`."""
-
-    def __init__(self, places: Sequence[Place]) -> None:
-        self.places = places
-        self._meeting = Meeting(len(places))
-
-    def meet(self, lane: Lane, header: Header, payload: Any, combine: Combine) -> Any:
-        with span("wait", header.action, lane), lane.turn.waiting():
-            return self._meeting.meet(lane.index, header, payload, combine)
 
     def share(self, lane: Lane, header: Header, value: Any) -> list[Any]:
         return self.meet(lane, header, value, lambda values: [values] * len(values))
@@ -63,12 +54,6 @@ class ThreadPeers:
         senders: Sequence[int],
     ) -> Columns:
         return apply(_Exchange(self, lane, header, to, senders), columns)
-
-    def leave(self, lane: Lane, error: BaseException | None) -> None:
-        self._meeting.leave(lane.index, error)
-
-    def conclude(self, errors: dict[int, BaseException]) -> BaseException | None:
-        return errors[self._meeting.cause(errors)] if errors else None
 
 
 class _Arrival(NamedTuple):
@@ -90,7 +75,7 @@ class _Collective(Linear):
     input_count: int
 
     def __init__(self, peers: ThreadPeers, lane: Lane, header: Header) -> None:
-        self.peers, self.lane, self.header, self.depth = peers, lane, header, lane.depth
+        self.peers, self.lane, self.header, self.depth = peers, lane, header, lane.call.depth
         self.number = lane.collectives = lane.collectives + 1
 
     def transposed(self) -> _Collective:
@@ -156,11 +141,12 @@ class _Collective(Linear):
 
     def _combine_all(self, arrivals: list[_Arrival]) -> list[Any]:
         """Each lane's outputs and the leaves that it must record, or None and the dual leaves."""
-        if any(dual := _any([arrival.dual for arrival in arrivals])):
+        _, _, _, enabled, each_tracked, each_dual, graphs = zip(*arrivals)
+        if not (self.depth or any(chain(*each_tracked, *each_dual))) and len(set(enabled)) == 1:
+            return list(zip(self.combine(arrivals), repeat(())))
+        if any(dual := _any(each_dual)):
             return [(None, dual)] * len(arrivals)
-        tracked = _any([arrival.tracked for arrival in arrivals])
-        graphs: list[Any] = [arrival.graph for arrival in arrivals]
-        enabled = [arrival.grad_enabled for arrival in arrivals]
+        tracked = _any(each_tracked)
         if self.depth:  # An enclosing transform may follow tensors that do not say so.
             joint = any(enabled)
         else:
@@ -182,11 +168,12 @@ class _Collective(Linear):
 
 class _Sum(_Collective):
     def combine(self, arrivals: Sequence[_Arrival]) -> list[Columns]:
-        home, *others = places = [arrival.place for arrival in arrivals]
-        sums = total([arrival.columns[0] for arrival in arrivals], places, home)
-        if not others:  # Nothing was added, so these are still the inputs.
+        _, columns, places, *_ = zip(*arrivals)
+        home = places[0]
+        sums = total(next(zip(*columns)), places, home)
+        if len(places) == 1:  # Nothing was added, so these are still the inputs.
             return [[move(sums, home, home, copy=True)]]
-        return [[column] for column in (sums, *fan_out(sums, others, home, copy=True))]
+        return [[column] for column in (sums, *fan_out(sums, places[1:], home, copy=True))]
 
 
 class _Exchange(_Collective):

@@ -7,94 +7,79 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from fpar import _streams as streams
 from fpar._lanes.crew import Crew
 from fpar._lanes.lane import Lane
-from fpar._lanes.turns import Turn
-from fpar._spans import lane_number, span
-from fpar._torch import transforms
+from fpar._lanes.turns import AWAY, FREE
+from fpar._spans import lane_number, span, watched
 from fpar._torch.context import Context
 from fpar._torch.here import here
-from fpar._torch.random import Seeds
+from fpar._torch.random import Generators, Seeds
 
 
 class Run:
     """`work(lane)` for each of this process's lanes."""
 
-    __slots__ = (
-        "_ambient",
-        "_context",
-        "_crew",
-        "_peers",
-        "_seeds",
-        "_variables",
-        "_work",
-        "lanes",
-    )
+    __slots__ = ("_ambient", "_context", "_plain", "_seeds", "_variables", "_work", "lanes")
 
     def __init__(self, call: Any, work: Callable[[Lane], Any]) -> None:
-        depth, places = transforms.depth(), call.group.places
-        turns: dict[int, int] = {}
-        self.lanes = [Lane(call, i, place, depth, Turn(i, turns)) for i, place in places.items()]
-        self._crew = Crew(len(places), list(places.values()).count(streams.HOST))
-        self._work, self._peers = work, call.peers
+        places = call.group.places
+        turns = dict.fromkeys(places, FREE)
+        self.lanes = [Lane(call, i, places[i], turns) for i in places]
+        self._work = work
 
     def all_lanes(self) -> dict[int, Any]:
+        lanes = self.lanes
+        call = lanes[0].call
         self._context, self._variables = Context(), contextvars.copy_context()
         self._seeds, self._ambient = Seeds(), streams.ambient()
-        crew, lanes, threads = self._crew, self.lanes, torch.get_num_threads()
+        self._plain = call.group.on_host and not self._ambient and not watched()
+        crew = Crew(self._job, len(lanes), call.group.host_lanes)
         try:
-            crew.run(self._job, self._abort)
-            errors = {lanes[i].index: error for i, error in crew.errors.items()}
-            if (error := self._peers.conclude(errors)) is not None:
+            crew.run(self._abort)
+            errors = crew.errors and {lanes[i].index: error for i, error in crew.errors.items()}
+            if (error := call.peers.conclude(errors)) is not None:
                 raise error
-            return {lane.index: crew.results[i] for i, lane in enumerate(lanes)}
+            return dict(zip(call.group.places, crew.results))
         except KeyboardInterrupt:
             self._seeds.recover()
             raise
         finally:
             # An exception's traceback reaches these frames, so they must not hold on to it.
             error = errors = None  # type: ignore[assignment]
-            crew.errors.clear()
-            crew.results.clear()
-            if crew.threads_changed:
-                torch.set_num_threads(threads)
+            crew.forget()
 
     def _abort(self) -> None:
-        self._peers.leave(self.lanes[0], KeyboardInterrupt())
+        self.lanes[0].call.peers.leave(self.lanes[0], KeyboardInterrupt())
 
-    def _job(self, i: int, inherited: bool) -> Any:
-        lane = self.lanes[i]
-        body = self._on_streams if self._ambient or lane.place.stream else self._in_lane
+    def _job(self, crew: Crew, i: int, inherited: bool) -> Any:
+        lane, outer = self.lanes[i], here.lane
+        body = Crew.interruptible if self._plain else self._on_streams
         try:
-            result = self._variables.copy().run(self._context.run, inherited, body, i, lane)
+            here.lane = lane
+            with Generators(self._seeds, lane.index):
+                variables, in_context = self._variables.copy(), self._context.run
+                result = variables.run(in_context, inherited, body, crew, i, self._work, lane)
         except BaseException as error:
-            note = (
-                f"{lane.call.group.caller}: raised in lane {lane_number(lane)}, on {lane.device}."
-            )
-            with contextlib.suppress(AttributeError):  # `add_note` needs Python 3.11.
-                error.__notes__ = [*getattr(error, "__notes__", ()), note]
-            self._peers.leave(lane, error)
+            _add_note(error, lane)
+            lane.call.peers.leave(lane, error)
             raise
         finally:
-            lane.turn.end()
+            here.lane = outer
+            lane.turns[lane.index] = AWAY
             lane.anchors, lane.followed = [], {}
-        self._peers.leave(lane, None)
+        lane.call.peers.leave(lane, None)
         return result
 
-    def _on_streams(self, i: int, lane: Lane) -> Any:
+    def _on_streams(self, crew: Crew, i: int, work: Callable[[Lane], Any], lane: Lane) -> Any:
         with contextlib.ExitStack() as stack:
             for place in *self._ambient, lane.place:
                 stack.enter_context(streams.on(place))
-            return self._in_lane(i, lane)
+            with span("compute", lane.call.group.caller, lane):
+                return crew.interruptible(i, work, lane)
 
-    def _in_lane(self, i: int, lane: Lane) -> Any:
-        outer = here.lane
-        try:
-            here.lane = lane
-            with self._seeds.lane(lane.index), span("compute", lane.call.group.caller, lane):
-                return self._crew.interruptible(i, self._work, lane)
-        finally:
-            here.lane = outer
+
+def _add_note(error: BaseException, lane: Lane) -> None:
+    note = f"{lane.call.group.caller}: raised in lane {lane_number(lane)}, on {lane.device}."
+    with contextlib.suppress(AttributeError):  # `add_note` needs Python 3.11.
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
-from fpar._devices import JobDevices, resolve_devices
+from fpar._devices import CPU, JobDevices, resolve_devices
 from fpar._group import GradientSum, Group, Parts, Peers
 from fpar._lanes.gradients import DeviceSum, HostSum
 from fpar._lanes.peers import ThreadPeers
-from fpar._streams import HOST, Place, current, lane_places
+from fpar._streams import HOST, Place, check_streams, current, lane_places
 from fpar._transfer import add, fan_out, move, total
 from fpar._trees.split import Argument
 
@@ -26,7 +27,7 @@ class Threads(Group):
         self.places = dict(enumerate(places))
         self.devices = tuple([place.device for place in places])
         self.home = self.devices[0]
-        self._on_host = places.count(HOST) == len(places)
+        self.host_lanes = places.count(HOST)
 
     def subset(self, lanes: Sequence[int]) -> Group:
         subset = Threads(self.caller, [self._places[lane] for lane in lanes])
@@ -46,39 +47,71 @@ class Threads(Group):
     def total(self, parts: Parts, device: torch.device) -> list[Tensor]:
         return total([parts[i] for i in self.places], self._places, current(device))
 
-    def total_loss(self, losses: dict[int, Tensor]) -> Tensor:
-        return reduce(add, losses.values()) if self._on_host else super().total_loss(losses)
-
     def share(self, values: dict[int, Any]) -> list[Any]:
         return [values[i] for i in self.places]
 
     def peers(self) -> Peers:
-        return ThreadPeers(self._places)
+        return ThreadPeers(len(self._places))
 
     def gradient_sum(self) -> GradientSum:
-        if self._on_host:
-            return HostSum(len(self._places))
         return DeviceSum(self._places, current(self.home))
+
+
+class Host(Threads):
+    """Threads that are all on the CPU. It never changes, so calls share it."""
+
+    on_host = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def lend(self, lane: int, tree: Any) -> Any:
+        return tree
+
+    def reclaim(self, lane: int, tree: Any) -> Any:
+        return tree
+
+    def subset(self, lanes: Sequence[int]) -> Group:
+        return _host(self.caller, len(lanes))
+
+    def total_loss(self, losses: dict[int, Tensor]) -> Tensor:
+        return reduce(add, losses.values())
+
+    def gradient_sum(self) -> GradientSum:
+        return HostSum(len(self._places))
+
+
+@lru_cache(maxsize=64)
+def _host(caller: str, count: int) -> Host:
+    return Host(caller, [HOST] * count)
 
 
 def open_group(
     caller: str, devices: Any, streams: Any, arguments: Sequence[Argument] = ()
 ) -> Group:
     """The group for a user's `devices`, which default to those of the arguments' Shards."""
-    resident = [(argument, *found) for argument in arguments for found in argument.shards()]
-    if devices is None and resident:
-        devices = resident[0][2].devices
+    for argument in arguments:
+        if devices is None and argument.resident:
+            devices = argument.leaves[argument.resident[0]].devices
     devices = resolve_devices(devices, caller)
-    for argument, position, shards in resident:
-        if shards.devices != devices:
-            raise ValueError(
-                f"{caller}: {argument.path(position)} is Shards on {_names(shards.devices)}, but "
-                f"the call runs on {_names(devices)}. Shards never move: use the same devices, "
-                "or gather them first."
-            )
+    for argument in arguments:
+        for position in argument.resident:
+            if (held := argument.leaves[position].devices) != devices:
+                raise ValueError(
+                    f"{caller}: {argument.path(position)} is Shards on {_names(held)}, but the "
+                    f"call runs on {_names(devices)}. Shards never move: use the same devices, "
+                    "or gather them first."
+                )
     if type(devices) is not tuple and isinstance(devices, JobDevices):
         return devices.group(caller, streams, arguments)
-    return Threads(caller, lane_places(devices, streams, caller))
+    if devices.count(CPU) < len(devices):
+        return Threads(caller, lane_places(devices, streams, caller))
+    if streams is not None:
+        check_streams(devices, streams, caller)
+    return _host(caller, len(devices))
 
 
 def _names(devices: Sequence[torch.device]) -> str:

@@ -4,55 +4,29 @@ from __future__ import annotations
 
 import time
 
-_FREE, _ASKING, _HOLDING, _AWAY = range(4)
+# What a lane is doing. It is away outside the user's function, and while it waits in a collective.
+FREE, ASKING, HOLDING, AWAY = range(4)
+Turns = dict[int, int]  # By lane. Lanes poll it, so that calls with no use for it pay nothing.
 _POLL_SECONDS = 1e-4
 
 
-class Turn:
-    """One lane's place in the queue. It polls, so that calls with no use for it pay nothing."""
+def take_turn(turns: Turns, lane: int) -> None:
+    """Wait until every other lane has asked too, or is away."""
+    while turns[lane] != HOLDING:
+        turns[lane] = ASKING
+        if _is_next(turns, lane):
+            turns[lane] = HOLDING
+            if _is_next(turns, lane):  # Again, or one could begin between the look and the claim.
+                return
+            turns[lane] = ASKING
+        time.sleep(_POLL_SECONDS)
 
-    __slots__ = ("_before", "_index", "_states")
 
-    def __init__(self, index: int, states: dict[int, int]) -> None:
-        self._index, self._states = index, states
-        states[index] = _FREE
+def wait_for_holder(turns: Turns) -> None:
+    while HOLDING in turns.values():
+        time.sleep(_POLL_SECONDS)
 
-    @property
-    def held(self) -> bool:
-        return self._states[self._index] == _HOLDING
 
-    def take(self) -> None:
-        """Wait until every other lane has asked too, returned, or is waiting in a collective."""
-        while not self.held:
-            self._states[self._index] = _ASKING
-            if self._is_next():
-                self._states[self._index] = _HOLDING
-                if self._is_next():  # Again, or a lane could begin between the look and the claim.
-                    return
-                self._states[self._index] = _ASKING
-            time.sleep(_POLL_SECONDS)
-
-    def _is_next(self) -> bool:
-        others = [(i, state) for i, state in self._states.items() if i != self._index]
-        return all(state == _AWAY or (state == _ASKING and i > self._index) for i, state in others)
-
-    def begin(self) -> None:
-        self._states[self._index] = _FREE
-        while _HOLDING in self._states.values():
-            time.sleep(_POLL_SECONDS)
-
-    def end(self) -> None:
-        self._states[self._index] = _AWAY
-
-    def waiting(self) -> Turn:
-        """A context in which other lanes may take their turns."""
-        return self
-
-    def __enter__(self) -> None:
-        self._before, self._states[self._index] = self._states[self._index], _AWAY
-
-    def __exit__(self, *_: object) -> None:
-        if self._before == _HOLDING:
-            self.take()
-        else:
-            self._states[self._index] = self._before
+def _is_next(turns: Turns, lane: int) -> bool:
+    others = [(i, state) for i, state in turns.items() if i != lane]
+    return all(state == AWAY or (state == ASKING and i > lane) for i, state in others)

@@ -20,6 +20,8 @@ C: Any = torch._C
 
 autocast_off: Callable[[], AbstractContextManager[Any]] = C._DisableAutocast
 profiling: Callable[[], bool] = autograd._profiler_enabled
+jit_tracing: Callable[[], bool] = C._is_tracing
+set_grad_mode: Callable[[bool], None] = C._set_grad_enabled  # Without an object to restore it.
 
 
 class Context:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 
 
-@functools.cache
-def function(name: str, *, blocking: bool = False) -> Any:
-    """A function from libtorch or a library that it links, such as its OpenMP runtime, or None.
+class _Functions:
+    """Those of libtorch and the libraries that it links, such as its OpenMP runtime, or None."""
 
-    Only a `blocking` one releases the GIL: for the others, getting it back would be the cost.
-    """
-    for suffix in "so", "dylib":
-        path = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"
-        if path.exists():
-            return getattr((ctypes.CDLL if blocking else ctypes.PyDLL)(str(path)), name, None)
-    return None
+    def __init__(self, library: type[ctypes.CDLL]) -> None:
+        self._library = library
+
+    def __getattr__(self, name: str) -> Any:
+        folder = Path(torch.__file__).parent / "lib"
+        paths = [folder / f"libtorch_cpu.{suffix}" for suffix in ("so", "dylib")]
+        path = next(filter(Path.exists, paths), None)
+        found = path and getattr(self._library(str(path)), name, None)
+        setattr(self, name, found)
+        return found
+
+
+# Only a `blocking` call releases the GIL: for the others, getting it back would be the cost.
+holding, blocking = _Functions(ctypes.PyDLL), _Functions(ctypes.CDLL)
 
 
 def set_thread_count(count: int) -> int:
@@ -29,10 +34,10 @@ def set_thread_count(count: int) -> int:
     Returns the count now in force, which is unchanged where torch has no OpenMP.
     """
     before = torch.get_num_threads()  # This also lets torch set the thread up first.
-    if (omp := function("omp_set_num_threads")) is None:
+    if (omp := holding.omp_set_num_threads) is None:
         return before
     omp(count)
     # MKL keeps its own count. If that is more than it gets, its sparse kernels skip work.
-    if mkl := function("MKL_Set_Num_Threads_Local"):
+    if mkl := holding.MKL_Set_Num_Threads_Local:
         mkl(count)
     return count

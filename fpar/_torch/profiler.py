@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -16,7 +17,9 @@ from ctypes import byref, c_void_p
 
 import torch
 
-from fpar._torch.native import function
+from fpar._torch.native import holding
+
+function = functools.partial(getattr, holding)
 
 _GET_CALLBACKS = "_ZN2at24get_record_function_tls_Ev"
 _SET_CALLBACKS = "_ZN2at24set_record_function_tls_ERKNS_17RecordFunctionTLSE"

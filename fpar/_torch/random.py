@@ -9,13 +9,13 @@ from __future__ import annotations
 import functools
 
 from fpar._torch import random_ops, random_state
-from fpar._torch.random_seeds import Seeds
+from fpar._torch.random_seeds import Generators, Seeds
 
-__all__ = ["Seeds", "install"]
+__all__ = ["Generators", "Seeds", "install"]
 
 
 @functools.cache
 def install() -> None:
-    """Register the kernels and patches. They act only inside `Seeds.lane`."""
+    """Register the kernels and patches. They act only inside `Generators`."""
     random_ops.install()
     random_state.install()

@@ -14,7 +14,8 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
-from fpar._torch.random_seeds import CPU, KEY, Generators, current, never_compiled
+from fpar._torch.compiling import never_compiled
+from fpar._torch.random_seeds import CPU, KEY, Generators, current
 
 _COMPOSITES = (
     "CompositeImplicitAutograd",

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
-from torch._C._dynamo import eval_frame
 
 from fpar._torch.shared_compiles import share_compiles
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 CPU = torch.device("cpu")
 
@@ -28,13 +24,8 @@ def _choose_key() -> DispatchKey:
 
 
 KEY = _choose_key()
-
-
-def never_compiled(fn: F) -> F:
-    """Keep dynamo out of `fn` and its callees, without the second it takes to import dynamo."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(fn.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return fn
+_has_key = torch._C._dispatch_tls_is_dispatch_key_included
+_set_key = torch._C._dispatch_tls_set_dispatch_key_included
 
 
 class _Current(threading.local):
@@ -51,23 +42,18 @@ def _in_lane() -> bool:
 class Seeds:
     """The seed of one call's lanes, taken from the caller's generator only if a lane draws."""
 
-    __slots__ = ("_base", "_caller", "_had_key", "_lock", "drawn")
+    _base: int | None = None
+    drawn = False
 
     def __init__(self) -> None:
-        self._caller = current.generators
-        self._had_key = torch._C._dispatch_tls_is_dispatch_key_included(KEY)
+        self._caller, self._had_key = current.generators, _has_key(KEY)
         self._lock = threading.Lock()
-        self._base: int | None = None
-        self.drawn = False
         share_compiles(_in_lane)
-
-    def lane(self, index: int) -> Generators:
-        return Generators(self, index)
 
     def recover(self) -> None:
         """In the caller's thread: undo a lane whose way in or out was cut short by Ctrl-C."""
         current.generators = self._caller
-        torch._C._dispatch_tls_set_dispatch_key_included(KEY, self._had_key)
+        _set_key(KEY, self._had_key)
 
     def base(self) -> int:
         """The seed that `settle` draws, read ahead without advancing the caller's generator."""
@@ -95,21 +81,19 @@ class Seeds:
 class Generators:
     """A lane's generators. While this is entered, they are the thread's defaults."""
 
-    __slots__ = ("_index", "_key", "_made", "_outer", "_reseeded", "seeds")
+    _reseeded: int | None = None
 
     def __init__(self, seeds: Seeds, index: int) -> None:
-        self.seeds = seeds
-        self._index = index
+        self.seeds, self._index = seeds, index
         self._made: dict[torch.device, torch.Generator] = {}
-        self._reseeded: int | None = None
 
     def __enter__(self) -> None:
-        self._outer, current.generators = current.generators, self
-        self._key = torch._C._IncludeDispatchKeyGuard(KEY)
-        self._key.__enter__()
+        self._outer, self._had_key = current.generators, _has_key(KEY)
+        current.generators = self
+        _set_key(KEY, True)
 
     def __exit__(self, *exception: Any) -> None:
-        self._key.__exit__(None, None, None)
+        _set_key(KEY, self._had_key)
         current.generators = self._outer
 
     def on(self, device: torch.device) -> torch.Generator:

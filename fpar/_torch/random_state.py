@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from fpar._torch.compiling import never_compiled
 from fpar._torch.random_ops import indexed
-from fpar._torch.random_seeds import CPU, Generators, current, never_compiled
+from fpar._torch.random_seeds import CPU, Generators, current
 
 
 def install() -> None:

@@ -43,8 +43,7 @@ def open_container(node: Any) -> Opened | None:
     keys: Sequence[Any]
     children: Sequence[Any]
     if cls is dict:
-        keys = list(node)
-        return Container(dict, keys, lambda values: dict(zip(keys, values))), list(node.values())
+        return open_dict(node)
     if cls is tuple or cls is list:
         return Container(cls, range(len(node)), cls), node
     if cls in ATOMS or isinstance(node, torch.Tensor):
@@ -71,6 +70,11 @@ def open_container(node: Any) -> Opened | None:
     if dataclasses.is_dataclass(cls) and not isinstance(node, torch.nn.Module):
         return _open_dataclass(node)
     return None
+
+
+def open_dict(node: dict[Any, Any]) -> tuple[Container, list[Any]]:
+    keys = list(node)
+    return Container(dict, keys, lambda values: dict(zip(keys, values))), list(node.values())
 
 
 def _open_packed(node: PackedSequence) -> Opened:

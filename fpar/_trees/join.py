@@ -54,7 +54,9 @@ class Rules(NamedTuple):
 def join(group: Group, trees: dict[int, Any], name: str, rules: Rules, device: torch.device) -> Any:
     """One tree on `device` from the lanes' trees."""
     if rules.dims.value == "keep":
-        return make_shards({i: group.reclaim(i, tree) for i, tree in trees.items()}, group.devices)
+        if not group.on_host:
+            trees = {i: group.reclaim(i, tree) for i, tree in trees.items()}
+        return make_shards(trees, group.devices)
     with autocast_off():
         group.expect("pad", rules.pad)
         return _Join(group, group.outline(trees, name, rules.dims), name, rules, device).result()

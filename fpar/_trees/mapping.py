@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fpar._trees.structure import flatten
+from fpar._trees.structure import flatten, flatten_shallow
 
 
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
@@ -48,15 +48,25 @@ class Tensors:
 
     def __init__(self, tree: Any, caller: str, name: str = "tree") -> None:
         self._tree = tree
-        self._leaves, _, self._structure = flatten(tree, caller, name)
-        self.tensors = list({id(x): x for x in self._leaves if isinstance(x, Tensor)}.values())
+        if shallow := flatten_shallow(tree, caller, name):
+            self._leaves, self._structure = shallow
+            self.tensors = distinct(self._leaves)
+        else:
+            self._leaves, _, self._structure = flatten(tree, caller, name)
+            self.tensors = distinct([leaf for leaf in self._leaves if isinstance(leaf, Tensor)])
 
     def replace(self, tensors: list[Tensor]) -> Any:
         """The tree around `tensors`. If they are the same ones, the very same tree."""
         if all(map(operator.is_, tensors, self.tensors)):
             return self._tree
+        if len(tensors) == len(self._leaves):
+            return self._structure.build(tensors)
         new = dict(zip(map(id, self.tensors), tensors))
         return self._structure.build([new.get(id(leaf), leaf) for leaf in self._leaves])
+
+
+def distinct(tensors: list[Tensor]) -> list[Tensor]:
+    return list(dict(zip(map(id, tensors), tensors)).values())
 
 
 def map_together(fn: Callable[[list[Tensor]], list[Tensor]], tree: Any, caller: str) -> Any:

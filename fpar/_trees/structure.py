@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from fpar._trees.containers import Container, open_container
+from fpar._trees.containers import Container, open_container, open_dict
 from fpar._trees.leaves import PLAIN_TENSORS, is_number
 
 MAX_DEPTH = 200
@@ -33,6 +34,8 @@ class Structure(NamedTuple):
     name: str
 
     def build(self, leaves: Iterable[Any]) -> Any:
+        if self.root is not None and self.root.children is None:
+            return self.root.container.build(list(leaves))
         return _build(self.root, iter(leaves))
 
     def paths(self) -> Iterator[str]:
@@ -69,6 +72,30 @@ def flatten(
     walk = _Walk(caller, name, prefix, is_leaf)
     root = walk.visit(tree, prefix.value if prefix else None)
     return walk.leaves, walk.values, Structure(root, caller, name)
+
+
+def flatten_shallow(
+    tree: Any, caller: str, name: str, kinds: frozenset[type] = PLAIN_TENSORS
+) -> tuple[list[Any], Structure] | None:
+    """The leaves and structure of the usual tree, which needs no walk; or None for any other.
+
+    That is one leaf of these kinds, or a tuple, list or dict of them.
+    """
+    cls: Any = type(tree)
+    if cls in kinds:
+        return [tree], _shallow(None, 1, caller, name)
+    if cls is tuple or cls is list:
+        if kinds.issuperset(map(type, tree)):
+            return list(tree), _shallow(cls, len(tree), caller, name)
+    elif cls is dict and kinds.issuperset(map(type, tree.values())):
+        container, leaves = open_dict(tree)
+        return leaves, Structure(_Node(container, None), caller, name)
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _shallow(cls: Any, length: int, caller: str, name: str) -> Structure:
+    return Structure(cls and _Node(Container(cls, range(length), cls), None), caller, name)
 
 
 def is_single(value: Any) -> bool:

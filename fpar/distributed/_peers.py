@@ -48,7 +48,7 @@ class ProcessPeers:
         return _run(Exchange(self._wire, self._ties, header, to, senders), lane, columns)
 
     def leave(self, lane: Lane, error: BaseException | None) -> None:
-        self.used_buffers = bool(lane.call.ledger.entries)
+        self.used_buffers = bool(lane.call.ledger and lane.call.ledger.entries)
 
     def conclude(self, errors: dict[int, BaseException]) -> BaseException | None:
         if errors:  # The group tells the others as it closes.

@@ -23,9 +23,10 @@ from fpar._trees.leaves import (
     is_text,
     keep_subclass,
 )
-from fpar._trees.structure import Prefix, flatten, is_single
+from fpar._trees.structure import Prefix, flatten, flatten_shallow, is_single
 
 _SHARED = Prefix("in_dims", None)
+_USUAL = PLAIN_TENSORS | {Shards}
 _LIST_LIKE = (list, range, deque, UserList)
 
 
@@ -39,6 +40,9 @@ class Argument:
         squeeze: Each piece has one row, and loses that dimension.
     """
 
+    rows: int | None = None
+    subclasses = False  # Whether any leaf may be, or hold, a subclass of Tensor.
+
     def __init__(
         self,
         tree: Any,
@@ -50,20 +54,27 @@ class Argument:
         fields: bool = False,
         squeeze: bool = False,
     ) -> None:
-        self.caller, self.option, self.squeeze = caller, dims.option, squeeze
-        if fields and is_single(dims.value):
-            dims = dims._replace(value=(dims.value,) * len(tree))
-        self.leaves, self.dims, self.structure = flatten(tree, caller, name, dims, _is_leaf)
-        self.rows: int | None = None
+        self.caller, self.fields, self.squeeze = caller, fields, squeeze
+        self.option, dim, _ = dims
+        shallow = (dim is None or type(dim) is int) and flatten_shallow(tree, caller, name, _USUAL)
+        if shallow:
+            self.leaves, self.structure = shallow
+            self.dims = [dim] * len(self.leaves)
+        else:
+            if fields and is_single(dim):
+                dims = dims._replace(value=(dim,) * len(tree))
+            self.leaves, self.dims, self.structure = flatten(tree, caller, name, dims, _is_leaf)
         # Positions among the leaves:
         self.split: list[int] = []
         self.copied: list[int] = []
         self.shared: list[int] = []
         self.resident: list[int] = []
         self.arrays: list[int] = []  # Those of which each lane gets a whole copy.
-        self.subclasses = False  # Whether any leaf may be, or hold, a subclass of Tensor.
         self._converted: dict[int, tuple[Any, Any]] = {}
         whole = self.copied if copy else self.shared
+        if dim is None and PLAIN_TENSORS.issuperset(map(type, self.leaves)):  # As params are.
+            whole += range(len(self.leaves))
+            return
         for position, (leaf, dim) in enumerate(zip(self.leaves, self.dims)):
             if type(leaf) not in PLAIN_TENSORS:
                 if type(leaf) is Shards:
@@ -162,7 +173,7 @@ class Argument:
         return ((position, self.leaves[position]) for position in self.resident)
 
     def batch_is_resident(self) -> bool:
-        return any(self.dims[position] is not None for position in self.resident)
+        return bool(self.resident) and any(self.dims[i] is not None for i in self.resident)
 
     def resident_rows(self, lane: int) -> int | None:
         """The rows in one lane's resident leaves, if those with a batch dimension agree."""
@@ -176,9 +187,9 @@ class Argument:
                 }
         return counts.pop() if len(counts) == 1 else None
 
-    def cut(self, sizes: Sequence[int]) -> list[list[Any]]:
-        """The leaves of each piece. Nothing is copied."""
-        pieces = [list(self.leaves) for _ in sizes]
+    def cut(self, sizes: Sequence[int]) -> list[tuple[Any, ...]]:
+        """For each piece, its parts of the leaves that are split. Nothing is copied."""
+        columns = []
         done: dict[tuple[int, Any], Sequence[Any]] = {}
         for position in self.split:
             leaf, dim = self.leaves[position], self.dims[position]
@@ -186,9 +197,8 @@ class Argument:
                 done[key] = rows.unbind(leaf, dim) if self.squeeze else rows.cut(leaf, dim, sizes)
                 if self.subclasses:
                     done[key] = [keep_subclass(part, leaf) for part in done[key]]
-            for piece, part in zip(pieces, done[key]):
-                piece[position] = part
-        return pieces
+            columns.append(done[key])
+        return list(zip(*columns))
 
 
 def _is_leaf(node: Any, dim: Any) -> bool:

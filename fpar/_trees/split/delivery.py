@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from fpar._group import Group
 from fpar._shards import entries
 from fpar._trees.leaves import is_array, keep_subclass
-from fpar._trees.mapping import Tensors
+from fpar._trees.mapping import Tensors, distinct
 from fpar._trees.split.argument import Argument
 from fpar._trees.structure import flatten
 
@@ -34,51 +34,54 @@ class Delivery:
         guard: bool = True,
     ) -> None:
         self.argument = argument
-        self.leaves = {lane: list(argument.leaves) for lane in group.places}
-        # For each lane: the caller's tensors, and what the lane got for them.
-        self.origins: dict[int, list[tuple[list[Tensor], list[Tensor]]]]
-        self.origins = {lane: [] for lane in group.places}
+        self.leaves: dict[int, list[Any]] = {}
+        self.trees: dict[int, Any] = {}
+        # The caller's tensors, and what each lane got for them.
+        self.origins: list[tuple[int, list[Tensor], list[Tensor]]] = []
+        for lane in group.places:
+            self.leaves[lane] = argument.leaves.copy()
         if argument.split:
             assert sizes is not None
             self._deal(group, sizes)
         if argument.copied:
-            self._spread(argument.copied, lambda x: group.spread(x, copy=True, guard=guard))
+            self._spread(group, argument.copied, True, guard)
         if argument.shared:
-            self._spread(argument.shared, lambda x: group.spread(x, guard=guard))
-        for position in argument.arrays:
-            for leaves in self.leaves.values():
+            self._spread(group, argument.shared, False, guard)
+        for lane, leaves in self.leaves.items():
+            for position in argument.arrays:
                 leaves[position] = leaves[position].copy()
-        for position, shards in argument.shards():
-            values = entries(shards)
-            for lane, leaves in self.leaves.items():
-                leaves[position] = group.lend(lane, values[lanes[lane] if lanes else lane])
-        self.trees = {i: argument.structure.build(leaves) for i, leaves in self.leaves.items()}
+            for position in argument.resident:
+                entry = entries(leaves[position])[lanes[lane] if lanes else lane]
+                leaves[position] = entry if group.on_host else group.lend(lane, entry)
+            self.trees[lane] = argument.structure.build(leaves)
 
     def _deal(self, group: Group, sizes: Sequence[int]) -> None:
-        argument = self.argument
-        split, caller = argument.split, argument.caller
-        found = [Tensors([piece[i] for i in split], caller) for piece in argument.cut(sizes)]
+        argument, caller = self.argument, self.argument.caller
+        found = [Tensors(piece, caller) for piece in argument.cut(sizes)]
         for lane, tensors in group.deal([piece.tensors for piece in found]).items():
             if argument.subclasses:
                 tensors = list(map(keep_subclass, tensors, found[lane].tensors))
-            self.origins[lane].append((found[lane].tensors, tensors))
-            for position, leaf in zip(split, found[lane].replace(tensors)):
+            self.origins.append((lane, found[lane].tensors, tensors))
+            for position, leaf in zip(argument.split, found[lane].replace(tensors)):
                 items = argument.dims[position] == "items"
                 self.leaves[lane][position] = _own_items(leaf, caller) if items else leaf
 
-    def _spread(self, positions: list[int], spread: Callable[[list[Tensor]], Any]) -> None:
-        sources = [self.argument.leaves[position] for position in positions]
-        distinct = list({id(tensor): tensor for tensor in sources}.values())
-        for lane, tensors in spread(distinct).items():
+    def _spread(self, group: Group, positions: list[int], copy: bool, guard: bool) -> None:
+        given = list(map(self.argument.leaves.__getitem__, positions))
+        sources = distinct(given)
+        for lane, tensors in group.spread(sources, copy=copy, guard=guard).items():
             if self.argument.subclasses:
-                tensors = list(map(keep_subclass, tensors, distinct))
-            self.origins[lane].append((distinct, tensors))
-            if len(distinct) != len(sources):
-                replicas = dict(zip(map(id, distinct), tensors))
-                tensors = [replicas[id(tensor)] for tensor in sources]
+                tensors = list(map(keep_subclass, tensors, sources))
+            self.origins.append((lane, sources, tensors))
+            if len(sources) != len(given):
+                replicas = dict(zip(map(id, sources), tensors))
+                tensors = [replicas[id(tensor)] for tensor in given]
             leaves = self.leaves[lane]
-            for position, tensor in zip(positions, tensors):
-                leaves[position] = tensor
+            if len(positions) == len(leaves):
+                leaves[:] = tensors
+            else:
+                for position, tensor in zip(positions, tensors):
+                    leaves[position] = tensor
 
 
 def _own_items(items: Any, caller: str) -> Any:
