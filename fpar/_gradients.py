@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fpar._group import GradientSum
-from fpar._lanes.gradients import run_backward
 from fpar._lanes.lane import Lane
-from fpar._torch.context import autocast_off
-from fpar._torch.graph import node_of, nodes_behind, owns_memory
+from fpar._torch.context import autocast_off, autocast_on, set_grad_mode
+from fpar._torch.engine import backward_into
+from fpar._torch.graph import node_of, nodes_behind
+from fpar._torch.memory import are_writable
 from fpar._transfer import add, mute
 from fpar._trees.mapping import Tensors
 from fpar._trees.split import Argument
@@ -37,6 +38,7 @@ class Tape:
     has_aux: bool
     leaves: list[Any]
     structure: Structure
+    tensors: list[Tensor]  # What `fn` gets for the tensors among the leaves.
     pieces: list[Piece]
     rest: Sequence[Any]
 
@@ -46,11 +48,8 @@ class Tape:
     grads: list[Tensor] = dataclasses.field(default_factory=list)
     used: list[bool] = dataclasses.field(default_factory=list)
 
-    def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
-
     def forward(self, lane: Lane, tensors: list[Tensor], piece: Piece) -> tuple[Tensor, Any]:
-        """The piece's scaled loss, and its aux, with `tensors` as the parameters."""
+        """The piece's loss, not yet scaled, and its aux, with `tensors` as the parameters."""
         leaves: Any = tensors
         if len(tensors) != len(self.leaves):
             remaining = iter(tensors)
@@ -72,37 +71,36 @@ class Tape:
                 f"grad_and_value: fn must return its loss as a real 0-d tensor, not "
                 f"{_describe(loss)}. Take its mean, or to return more, set has_aux=True."
             )
-        if piece.scale == 0:
-            return mute([loss])[0], aux
-        return (loss if piece.scale == 1 else loss * piece.scale), aux
+        return (loss if piece.scale else mute([loss])[0]), aux
 
     def note(self, loss: Tensor, aux: Any) -> None:
         self.loss = loss if self.loss is None else self.loss + loss
         self.aux.append(aux)
 
 
-def fresh_leaves(leaves: list[Any]) -> list[Any]:
+def fresh_leaves(tensors: list[Tensor]) -> list[Tensor]:
     """A new autograd leaf for each path: as in torch.func, tied tensors get two gradients."""
-    fresh = lambda t: (t.clone() if t.is_inference() else t.detach()).requires_grad_()
-    return [fresh(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return [(t.clone() if t.is_inference() else t.detach()).requires_grad_() for t in tensors]
 
 
 def detached_gradients(lane: Lane, tape: Tape, summed: GradientSum) -> None:
-    leaves = tape.tensors()
+    leaves = tape.tensors
     for piece in tape.pieces:
-        with torch.enable_grad():
-            loss, aux = tape.forward(lane, leaves, piece)
+        set_grad_mode(True)  # The lane restores it if `fn` raises.
+        loss, aux = tape.forward(lane, leaves, piece)
+        set_grad_mode(False)
         with autocast_off():
             if piece is tape.pieces[-1]:
-                summed.backward(lane, loss, leaves)
+                summed.backward(lane, loss, piece.scale, leaves)
             else:
-                _accumulate(loss, leaves)
+                _accumulate(loss, piece.scale, leaves)
         if tape.has_aux:
             found = Tensors(aux, "grad_and_value", "aux")
             aux = found.replace([tensor.detach() for tensor in found.tensors])
-        tape.note(loss.detach(), aux)
+        tape.note(_scaled(loss.detach(), piece), aux)
         tape.last_loss = loss
-    torch.clear_autocast_cache()  # It holds casts of these leaves, which nothing can use again.
+    if autocast_on():  # Its cache holds casts of these leaves, which nothing can use again.
+        torch.clear_autocast_cache()
 
 
 def check_not_bypassed(tape: Tape, params: Argument) -> None:
@@ -118,7 +116,7 @@ def check_not_bypassed(tape: Tape, params: Argument) -> None:
 
 
 def transformed_gradients(lane: Lane, tape: Tape) -> None:
-    tensors = tape.tensors()
+    tensors = tape.tensors
     tape.used = [False] * len(tensors)
     for piece in tape.pieces:
         grads = _transformed(lane, tape, tensors, piece)
@@ -133,7 +131,7 @@ def _transformed(lane: Lane, tape: Tape, tensors: list[Tensor], piece: Piece) ->
         reached = set(nodes_behind([loss])) if piece.scale else set()
         tape.used = [used or node_of(t) in reached for used, t in zip(tape.used, tensors)]
         found.append(Tensors(aux, "grad_and_value", "aux"))  # torch.func passes only tensors.
-        return loss, found[0].tensors
+        return _scaled(loss, piece), found[0].tensors
 
     loss, backward, aux = torch.func.vjp(forward, tensors, has_aux=True)  # type: ignore[misc]
     tape.note(loss, found[0].replace(aux))
@@ -141,10 +139,14 @@ def _transformed(lane: Lane, tape: Tape, tensors: list[Tensor], piece: Piece) ->
         return backward(torch.ones_like(loss))[0]
 
 
-def _accumulate(loss: Tensor, leaves: list[Tensor]) -> None:
-    run_backward(loss, leaves)
+def _scaled(loss: Tensor, piece: Piece) -> Tensor:
+    return loss if piece.scale in (0, 1) else loss * piece.scale
+
+
+def _accumulate(loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
+    backward_into(leaves, loss, scale)
     for leaf in leaves:  # The next backward adds to each in place.
-        if leaf.grad is not None and not leaf.grad.is_sparse and not owns_memory(leaf.grad):
+        if leaf.grad is not None and not leaf.grad.is_sparse and not are_writable([leaf.grad]):
             leaf.grad = leaf.grad.clone()
 
 

@@ -60,8 +60,8 @@ class Peers(Protocol):
 class GradientSum(Protocol):
     """Adds up the lanes' gradients for one training step, perhaps while backward still runs."""
 
-    def backward(self, lane: Any, loss: Tensor, leaves: list[Tensor]) -> None:
-        """Run the lane's last backward. Earlier ones have left gradients in `leaves`."""
+    def backward(self, lane: Any, loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
+        """Run the lane's last backward, of `scale * loss`. Earlier ones left theirs in `leaves`."""
 
     def result(self) -> list[Tensor | None]:
         """The whole gradient of each leaf, on the home device; None where no lane had one."""

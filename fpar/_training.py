@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
@@ -30,10 +31,11 @@ from fpar._shards import Shards, make_shards
 from fpar._spans import span
 from fpar._torch import transforms
 from fpar._torch.compiling import eager
+from fpar._torch.context import set_grad_mode
 from fpar._transfer import move
 from fpar._trees.join import Rules, join
-from fpar._trees.leaves import holds_tensors, is_array, is_inexact
-from fpar._trees.mapping import Tensors
+from fpar._trees.leaves import PLAIN_TENSORS, holds_tensors, is_array, is_inexact
+from fpar._trees.mapping import Tensors, only_tensors
 from fpar._trees.rows import balanced
 from fpar._trees.split import Argument, Delivery, check_dims
 from fpar._trees.structure import Prefix, Structure, flatten
@@ -107,12 +109,13 @@ def grad_and_value(
         if torch.is_inference_mode_enabled():  # Like no_grad, it is no reason to give zeros.
             with torch.inference_mode(False), torch.no_grad():
                 return grads_and_loss(params, inputs, *rest)
-        detached = not (create_graph or transforms.depth())
-        with (
-            span("call", _CALLER),
-            torch.set_grad_enabled(torch.is_grad_enabled() and not detached),
-        ):
-            return step.run(params, inputs, rest, detached)
+        detached, enabled = not (create_graph or transforms.depth()), torch.is_grad_enabled()
+        try:
+            set_grad_mode(enabled and not detached)
+            with span("call", _CALLER):
+                return step.run(params, inputs, rest, detached)
+        finally:
+            set_grad_mode(enabled)
 
     return grads_and_loss
 
@@ -168,36 +171,30 @@ class _Step:
 
     def prepare(self, call: Call, detached: bool) -> tuple[dict[int, Tape], list[float]]:
         """What each lane is to differentiate, and each lane's share of a mean."""
-        group, count = call.group, len(call.group.devices)
-        rows = [self.piece_sizes(size) for size in call.rows or [1] * count]
+        group = call.group
+        rows, parts = _plan(tuple(call.rows or [1] * len(group.devices)), self.micro_batch)
         shards = {i: self.cut(call, i, rows[i]) for i in group.places}
-        weights = None
         if self.weight is not None:
             pieces: Any = {i: [(shard,) for shard in own] for i, own in shards.items()}
-            weights = list(chain(*weigh(group, self.weight, pieces)))
-        sizes = [size for own in rows for size in own]
-        flat = iter(shares(weights, sizes, [1] * len(sizes)))
-        parts = [list(islice(flat, len(own))) for own in rows]
+            parts = _shares(rows, list(chain(*weigh(group, self.weight, pieces))))
         everyones, structure = _params_in_lanes(call)
         tapes = {}
-        for i, (_, _, *rest) in call.args.items():
-            leaves = everyones[i]
+        for i, leaves in everyones.items():
+            tensors = only_tensors(leaves)
             if detached:  # Not in the lanes, where every small op would hand over the GIL.
                 with _streams.on(group.places[i]):
-                    leaves = fresh_leaves(leaves)
-            scales = parts[i] if self.reduction == "mean" else [1.0] * len(parts[i])
+                    tensors = fresh_leaves(tensors)
+            scales = parts[i] if self.reduction == "mean" else repeat(1.0)
             work = list(map(Piece, shards[i], rows[i], scales, parts[i]))
-            tapes[i] = Tape(self.fn, self.has_aux, leaves, structure, work, rest[0] if rest else ())
+            rest = call.args[i][2] if len(call.arguments) > 2 else ()
+            tapes[i] = Tape(self.fn, self.has_aux, leaves, structure, tensors, work, rest)
         return tapes, list(map(sum, parts))
 
-    def piece_sizes(self, rows: int) -> list[int]:
-        return balanced(rows, max(1, -(-rows // self.micro_batch))) if self.micro_batch else [rows]
-
     def cut(self, call: Call, lane: int, sizes: list[int]) -> list[Any]:
-        shard, place = call.args[lane][1], call.group.places[lane]
+        shard = call.args[lane][1]
         if len(sizes) == 1:
             return [shard]
-        with _streams.on(place):
+        with _streams.on(place := call.group.places[lane]):
             argument = Argument(shard, _CALLER, "inputs", self.in_dims, copy=True)
             group = Threads(_CALLER, [place] * len(sizes))
             return list(Delivery(argument, group, sizes).trees.values())
@@ -213,14 +210,13 @@ class _Step:
 
     def place(self, grads: list[Any], tape: Tape, params: Argument, group: Group) -> Any:
         """The tree of gradients, with each where its parameter is."""
-        found = iter(grads)
-        leaves: list[Any] = [
-            next(found) if isinstance(leaf, Tensor) else None for leaf in tape.leaves
-        ]
-        if self.materialize:
-            for i, (grad, leaf) in enumerate(zip(leaves, tape.leaves)):
-                if grad is None and isinstance(leaf, Tensor):
-                    leaves[i] = torch.zeros_like(leaf, device=group.home)
+        if self.materialize and not PLAIN_TENSORS.issuperset(map(type, grads)):
+            zeros = functools.partial(torch.zeros_like, device=group.home)
+            grads = [zeros(t) if grad is None else grad for grad, t in zip(grads, tape.tensors)]
+        leaves = grads
+        if len(grads) < len(tape.leaves):
+            found = iter(grads)
+            leaves = [next(found) if isinstance(x, Tensor) else None for x in tape.leaves]
         if params.resident:
             leaves = params.structure.align(tape.structure.build(leaves), "", "", "")
         away: dict[torch.device, list[int]] = {}
@@ -236,6 +232,22 @@ class _Step:
             for i, shards in zip(params.resident, replicas):
                 leaves[i] = shards
         return params.structure.build(leaves)
+
+
+@functools.lru_cache(maxsize=16)
+def _plan(
+    rows: tuple[int, ...], micro_batch: int | None
+) -> tuple[list[list[int]], list[list[float]]]:
+    """The rows of each lane's pieces, and their shares of a mean by rows."""
+    counts = [max(1, -(-size // micro_batch)) if micro_batch else 1 for size in rows]
+    sizes = list(map(balanced, rows, counts))
+    return sizes, _shares(sizes, None)
+
+
+def _shares(rows: list[list[int]], weights: list[float] | None) -> list[list[float]]:
+    sizes = list(chain(*rows))
+    flat = iter(shares(weights, sizes, [1] * len(sizes)))
+    return [list(islice(flat, len(own))) for own in rows]
 
 
 def _params_in_lanes(call: Call) -> tuple[dict[int, list[Any]], Structure]:
@@ -285,6 +297,8 @@ def _check_micro_batch(micro_batch: Any, aux_dims: Any) -> None:
 
 
 def _check_differentiable(leaves: Sequence[Any], structure: Structure) -> None:
+    if PLAIN_TENSORS.issuperset(map(type, leaves)) and all(map(Tensor.is_floating_point, leaves)):
+        return
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
             if is_inexact(leaf):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,25 +15,21 @@ from torch import Tensor
 from fpar._lanes.lane import Lane
 from fpar._streams import Place
 from fpar._torch.engine import backward_into
-from fpar._torch.graph import owns_memory
 from fpar._torch.lookups import Rows, lookups_as_rows
-from fpar._torch.memory import is_ordinary
+from fpar._torch.memory import are_writable
 from fpar._transfer import add, total
 
 # Below this many elements, a hook costs more than adding during backward saves.
 _LARGE = 1 << 16
+_TENSOR = frozenset({Tensor})
+_grad_of = attrgetter("grad")
 
 
 def take_gradients(leaves: Sequence[Tensor]) -> list[Tensor | None]:
-    grads = [leaf.grad for leaf in leaves]
+    grads = list(map(_grad_of, leaves))
     for leaf in leaves:
         leaf.grad = None
     return grads
-
-
-def run_backward(loss: Tensor, leaves: Sequence[Tensor]) -> None:
-    if loss.requires_grad and leaves:
-        backward_into(leaves, loss)
 
 
 class DeviceSum:
@@ -42,8 +39,8 @@ class DeviceSum:
         self._places, self._home = places, home
         self._parts: list[Any] = [None] * len(places)
 
-    def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
-        run_backward(loss, leaves)
+    def backward(self, lane: Lane, loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
+        backward_into(leaves, loss, scale)
         self._parts[lane.index] = take_gradients(leaves)
 
     def result(self) -> list[Tensor | None]:
@@ -66,16 +63,18 @@ class HostSum:
         self._rows: list[list[Rows]] = [[]] * size
         self._leaves: list[Tensor] = []
 
-    def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
-        if large := {i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE}:
-            self._backward_with_hooks(lane.index, loss, leaves, large)
+    def backward(self, lane: Lane, loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
+        if max(map(Tensor.numel, leaves), default=0) >= _LARGE:
+            self._backward_with_hooks(lane.index, loss, scale, leaves)
         else:
-            run_backward(loss, leaves)
+            backward_into(leaves, loss, scale)
         self._small[lane.index] = take_gradients(leaves)
 
     def _backward_with_hooks(
-        self, lane: int, loss: Tensor, leaves: list[Tensor], pending: set[int]
+        self, lane: int, loss: Tensor, scale: float, leaves: list[Tensor]
     ) -> None:
+        pending = {i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE}
+
         def submit(i: int, leaf: Tensor) -> None:
             pending.remove(i)
             self._climb(i, lane, take_gradients([leaf]))
@@ -84,7 +83,7 @@ class HostSum:
             for i in pending:
                 hook = leaves[i].register_post_accumulate_grad_hook(partial(submit, i))
                 hooks.enter_context(hook)
-            run_backward(loss, leaves)
+            backward_into(leaves, loss, scale)
         self._rows[lane], self._leaves = rows, leaves
         for i in list(pending):
             submit(i, leaves[i])
@@ -104,12 +103,19 @@ class HostSum:
     def result(self) -> list[Tensor | None]:
         sums, *others = self._small
         for part in others:
-            sums = list(map(_add, sums, part))
+            sums = add_all(sums, part)
         for i, grad in self._large.items():
             sums[i] = grad
         for rows in chain(*self._rows):
             sums[rows.table] = add_rows(sums[rows.table], rows, self._leaves[rows.table])
         return sums
+
+
+def add_all(ours: list[Any], theirs: list[Any]) -> list[Tensor | None]:
+    """The sums of two lanes' gradients, which are used up. None counts as zero."""
+    if are_writable(ours) and _TENSOR.issuperset(map(type, theirs)):
+        return list(map(Tensor.add_, ours, theirs))
+    return list(map(_add, ours, theirs))
 
 
 def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
@@ -119,18 +125,14 @@ def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
 def add_reusing(a: Tensor, b: Tensor) -> Tensor:
     """`a + b`, in the memory of either if no other tensor uses it. Both are used up."""
     for first, second in (a, b), (b, a):
-        if _is_writable(first):
+        if are_writable([first]):
             return first.add_(second)
     return add(a, b)
 
 
 def add_rows(grad: Tensor | None, rows: Rows, table: Tensor) -> Tensor:
     """The gradient of `table` with these rows added. `grad` is used up."""
-    if grad is None or not _is_writable(grad):
+    if grad is None or not are_writable([grad]):
         zeros = torch.zeros_like(table)
         grad = zeros if grad is None else zeros.add_(grad)
     return grad.index_add_(0, rows.indices, rows.values)
-
-
-def _is_writable(grad: Tensor) -> bool:
-    return is_ordinary(grad) and 0 not in grad.stride() and owns_memory(grad)

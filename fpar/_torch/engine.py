@@ -24,14 +24,17 @@ def only_reverse_mode() -> bool:
     return not (transforms.depth() or transforms.in_legacy_vmap() or forward_ad._current_level >= 0)
 
 
-def backward_into(leaves: Sequence[Tensor], loss: Tensor) -> None:
-    """`loss.backward(inputs=leaves)` without the checks, during which a lane holds the GIL."""
-    if has_torch_function((loss, *leaves)):
-        torch.autograd.backward(loss, inputs=leaves)
+def backward_into(leaves: Sequence[Tensor], loss: Tensor, scale: float) -> None:
+    """`(scale * loss).backward(inputs=leaves)` without the checks, which hold a lane's GIL."""
+    if not (loss.requires_grad and leaves):
+        return
+    seed, inputs = torch.full_like(loss, scale), tuple(leaves)
+    if has_torch_function((loss, *inputs)):
+        torch.autograd.backward(loss, seed, inputs=inputs)
     else:
-        options = {"allow_unreachable": True, "accumulate_grad": True}
-        one = torch.ones_like(loss)
-        _engine_run_backward((loss,), (one,), False, False, tuple(leaves), **options)
+        _engine_run_backward(
+            (loss,), (seed,), False, False, inputs, allow_unreachable=True, accumulate_grad=True
+        )
 
 
 def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:

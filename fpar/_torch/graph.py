@@ -62,11 +62,3 @@ def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Node]:
 def is_watched(tensor: Tensor) -> bool:
     """Whether a hook or `retain_grad` would see this tensor's gradient."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.retains_grad)
-
-
-def owns_memory(tensor: Tensor) -> bool:
-    """Whether no other tensor shares its memory. Backward may hand out views of one gradient."""
-    if type(tensor) is not Tensor or tensor.layout != torch.strided:
-        return False
-    # The storage object that we ask through is the second user.
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2

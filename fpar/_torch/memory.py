@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from fpar._torch.transforms import depth, in_legacy_vmap, unwrapped
 
 copy_each = torch._foreach_copy_
 add_each = torch._foreach_add_
+_users = torch._C._storage_Use_Count
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -25,6 +27,20 @@ def is_ordinary(tensor: Tensor) -> bool:
         and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
         and not (tensor.is_nested or tensor.is_quantized)
     )
+
+
+def are_writable(grads: Sequence[Any]) -> bool:
+    """Whether all are dense tensors that can be added to in place, unseen by any other.
+
+    Backward may hand out views of one gradient, expanded ones, and zeros that have no memory.
+    """
+    for grad in grads:
+        if type(grad) is not Tensor or not is_ordinary(grad) or 0 in grad.stride():
+            return False
+        # The storage object that we ask through is the second user.
+        if _users(grad.untyped_storage()._cdata) > 2:
+            return False
+    return True
 
 
 def tangents(tensors: Sequence[Tensor | None]) -> list[Tensor]:

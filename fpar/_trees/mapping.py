@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fpar._trees.leaves import PLAIN_TENSORS
 from fpar._trees.structure import flatten, flatten_shallow
 
 
@@ -40,7 +41,13 @@ def tree_leaves(tree: Any) -> list[Tensor]:
     >>> fpar.tree_leaves({"w": torch.ones(1), "more": (3, torch.zeros(1))})
     [tensor([1.]), tensor([0.])]
     """
-    return [leaf for leaf in flatten(tree, "tree_leaves", "tree")[0] if isinstance(leaf, Tensor)]
+    return only_tensors(flatten(tree, "tree_leaves", "tree")[0])
+
+
+def only_tensors(leaves: list[Any]) -> list[Tensor]:
+    if PLAIN_TENSORS.issuperset(map(type, leaves)):
+        return leaves
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 class Tensors:
@@ -53,7 +60,7 @@ class Tensors:
             self.tensors = distinct(self._leaves)
         else:
             self._leaves, _, self._structure = flatten(tree, caller, name)
-            self.tensors = distinct([leaf for leaf in self._leaves if isinstance(leaf, Tensor)])
+            self.tensors = distinct(only_tensors(self._leaves))
 
     def replace(self, tensors: list[Tensor]) -> Any:
         """The tree around `tensors`. If they are the same ones, the very same tree."""

@@ -18,10 +18,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fpar._group import Header
-from fpar._lanes.gradients import run_backward, take_gradients
+from fpar._lanes.gradients import take_gradients
 from fpar._lanes.lane import Lane
 from fpar._spans import span
-from fpar._torch.graph import owns_memory
+from fpar._torch.engine import backward_into
+from fpar._torch.memory import are_writable
 from fpar._transfer import add
 from fpar.distributed._linear import Blank, Total
 from fpar.distributed._messages import dense_strides
@@ -50,7 +51,7 @@ class BucketSum:
         self._unused: list[int] = []  # Those for which zeros were sent.
         self._round: Round | None = None
 
-    def backward(self, lane: Lane, loss: Tensor, leaves: list[Tensor]) -> None:
+    def backward(self, lane: Lane, loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
         self._leaves, channel = leaves, self._wire.channel
         self._strides = [_strides(leaf) for leaf in leaves]
         facts = repr([(leaf.dtype, *leaf.shape) for leaf in leaves]).encode()
@@ -69,7 +70,7 @@ class BucketSum:
             if self._waiting:
                 self._round = channel.post(_START, [self._key, hash(tuple(self._strides))])
                 channel.before_round = self._flush
-            run_backward(loss, leaves)
+            backward_into(leaves, loss, scale)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -153,7 +154,7 @@ class BucketSum:
         self._unused += [i for i, grad in zip(bucket, grads) if grad is None]
         only, leaves = grads[0], [self._leaves[i] for i in bucket]
         alone = len(bucket) == 1 and only is not None and only.device == self._link.device
-        if alone and only.stride() == self._strides[bucket[0]] and owns_memory(only):
+        if alone and only.stride() == self._strides[bucket[0]] and are_writable([only]):
             return only.as_strided([only.numel()], [1]), [only]
         step = _ALIGNMENT // leaves[0].itemsize
         offsets = list(accumulate((-(-x.numel() // step) * step for x in leaves[:-1]), initial=0))
