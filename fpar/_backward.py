@@ -20,6 +20,7 @@ from fpar._group import Group
 from fpar._lanes.call import Call
 from fpar._lanes.gradients import add_reusing, add_rows
 from fpar._torch.engine import (
+    gradients,
     keeps_graph,
     only_reverse_mode,
     schedule_after,
@@ -118,9 +119,7 @@ def _differentiate(
         return {}, []
     (outputs, cotangents), tensors = zip(*used), list(inputs.values())
     with lookups_as_rows(outputs, tensors if plain else []) as lookups:
-        grads = torch.autograd.grad(
-            outputs, tensors, cotangents, retain, torch.is_grad_enabled(), allow_unused=True
-        )
+        grads = gradients(outputs, cotangents, tensors, retain)
     if plain:  # A view holds on to its base, which would look like a second user of the memory.
         return {k: g if g is None else g.detach() for k, g in zip(inputs, grads)}, lookups
     return dict(zip(inputs, grads)), lookups

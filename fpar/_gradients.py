@@ -17,8 +17,9 @@ from fpar._torch.graph import node_of, nodes_behind
 from fpar._torch.memory import are_writable
 from fpar._transfer import add, mute
 from fpar._trees.mapping import Tensors
-from fpar._trees.split import Argument
 from fpar._trees.structure import Structure
+
+CALLER = "grad_and_value"
 
 
 class Piece(NamedTuple):
@@ -55,27 +56,35 @@ class Tape:
             remaining = iter(tensors)
             leaves = [next(remaining) if isinstance(x, Tensor) else x for x in self.leaves]
         lane.anchors = tensors[:1]
-        loss = lane.invoke(self.fn, self.structure.build(leaves), piece.shard, *self.rest)
-        aux = None
+        result = lane.invoke(self.fn, self.structure.build(leaves), piece.shard, *self.rest)
         lane.rows_done += piece.rows
-        if self.has_aux:
-            if not isinstance(loss, tuple) or len(loss) != 2:
-                raise TypeError(
-                    f"grad_and_value: has_aux is set, so fn must return (loss, aux), not "
-                    f"{_describe(loss)}."
-                )
-            loss, aux = loss
-        if not isinstance(loss, Tensor) or loss.ndim or not loss.is_floating_point():
-            error = ValueError if isinstance(loss, Tensor) else TypeError
-            raise error(
-                f"grad_and_value: fn must return its loss as a real 0-d tensor, not "
-                f"{_describe(loss)}. Take its mean, or to return more, set has_aux=True."
-            )
+        loss, aux = split_result(result, self.has_aux)
         return (loss if piece.scale else mute([loss])[0]), aux
 
     def note(self, loss: Tensor, aux: Any) -> None:
         self.loss = loss if self.loss is None else self.loss + loss
         self.aux.append(aux)
+
+
+def split_result(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
+    """The loss and the aux in what `fn` returned."""
+    if has_aux and (not isinstance(result, tuple) or len(result) != 2):
+        raise TypeError(
+            f"{CALLER}: has_aux is set, so fn must return (loss, aux), not {_describe(result)}."
+        )
+    loss, aux = result if has_aux else (result, None)
+    if not isinstance(loss, Tensor) or loss.ndim or not loss.dtype.is_floating_point:
+        error = ValueError if isinstance(loss, Tensor) else TypeError
+        raise error(
+            f"{CALLER}: fn must return its loss as a real 0-d tensor, not {_describe(loss)}. "
+            "Take its mean, or to return more, set has_aux=True."
+        )
+    return loss, aux
+
+
+def detached(aux: Any) -> Any:
+    found = Tensors(aux, CALLER, "aux")
+    return found.replace([tensor.detach() for tensor in found.tensors])
 
 
 def fresh_leaves(tensors: list[Tensor]) -> list[Tensor]:
@@ -94,22 +103,19 @@ def detached_gradients(lane: Lane, tape: Tape, summed: GradientSum) -> None:
                 summed.backward(lane, loss, piece.scale, leaves)
             else:
                 _accumulate(loss, piece.scale, leaves)
-        if tape.has_aux:
-            found = Tensors(aux, "grad_and_value", "aux")
-            aux = found.replace([tensor.detach() for tensor in found.tensors])
-        tape.note(_scaled(loss.detach(), piece), aux)
+        tape.note(_scaled(loss.detach(), piece), detached(aux) if tape.has_aux else None)
         tape.last_loss = loss
     if autocast_on():  # Its cache holds casts of these leaves, which nothing can use again.
         torch.clear_autocast_cache()
 
 
-def check_not_bypassed(tape: Tape, params: Argument) -> None:
+def check_not_bypassed(loss: Tensor, params: list[Any], structure: Structure) -> None:
     """With no gradient at all, raise if `fn` reached the parameters by another way."""
-    reached = {id(getattr(node, "variable", None)) for node in nodes_behind([tape.last_loss])}
-    for position in params.shared:
-        if id(params.leaves[position]) in reached:
+    reached = {id(getattr(node, "variable", None)) for node in nodes_behind([loss])}
+    for position, leaf in enumerate(params):
+        if isinstance(leaf, Tensor) and id(leaf) in reached:
             raise ValueError(
-                f"grad_and_value: fn does not use its params, but gets {params.path(position)} "
+                f"{CALLER}: fn does not use its params, but gets {structure.path(position)} "
                 "from a Module or a closure, so every gradient would be zero. Call the model as "
                 "torch.func.functional_call(model, params, x)."
             )
@@ -130,7 +136,7 @@ def _transformed(lane: Lane, tape: Tape, tensors: list[Tensor], piece: Piece) ->
         loss, aux = tape.forward(lane, tensors, piece)
         reached = set(nodes_behind([loss])) if piece.scale else set()
         tape.used = [used or node_of(t) in reached for used, t in zip(tape.used, tensors)]
-        found.append(Tensors(aux, "grad_and_value", "aux"))  # torch.func passes only tensors.
+        found.append(Tensors(aux, CALLER, "aux"))  # torch.func passes only tensors.
         return _scaled(loss, piece), found[0].tensors
 
     loss, backward, aux = torch.func.vjp(forward, tensors, has_aux=True)  # type: ignore[misc]

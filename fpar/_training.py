@@ -14,6 +14,7 @@ from torch import Tensor
 from fpar import _streams
 from fpar._devices import Devices, Streams, is_integer, resolve_devices
 from fpar._gradients import (
+    CALLER,
     Piece,
     Tape,
     check_not_bypassed,
@@ -22,6 +23,7 @@ from fpar._gradients import (
     transformed_gradients,
 )
 from fpar._group import Group
+from fpar._host_step import HostStep
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane
 from fpar._lanes.threads import Threads, open_group
@@ -40,8 +42,6 @@ from fpar._trees.rows import balanced
 from fpar._trees.split import Argument, Delivery, check_dims
 from fpar._trees.structure import Prefix, Structure, flatten
 from fpar._weights import check_weight, shares, weigh
-
-_CALLER = "grad_and_value"
 
 
 def grad_and_value(
@@ -84,25 +84,29 @@ def grad_and_value(
         materialize_grads: Give zeros for leaves that the loss does not use, rather than `None`.
         streams: A stream for each lane to run on.
     """
-    check_function(fn, _CALLER)
-    check_weight(weight, _CALLER)
+    check_function(fn, CALLER)
+    check_weight(weight, CALLER)
     if reduction not in ("mean", "sum"):
-        raise ValueError(f'{_CALLER}: reduction is {reduction!r:.60}. Use "mean" or "sum".')
+        raise ValueError(f'{CALLER}: reduction is {reduction!r:.60}. Use "mean" or "sum".')
     if micro_batch is not None:
         _check_micro_batch(micro_batch, aux_dims if has_aux else 0)
     step = _Step(
         fn,
-        None if devices is None else resolve_devices(devices, _CALLER),
+        None if devices is None else resolve_devices(devices, CALLER),
         has_aux,
         reduction,
-        check_dims(in_dims, _CALLER, "in_dims", IN_WORDS),
-        check_dims(aux_dims, _CALLER, "aux_dims", OUT_WORDS),
+        check_dims(in_dims, CALLER, "in_dims", IN_WORDS),
+        check_dims(aux_dims, CALLER, "aux_dims", OUT_WORDS),
         sizes,
         weight,
         micro_batch,
         materialize_grads,
         streams,
     )
+    usual = None
+    if step.in_dims.value == 0 and all(x is None for x in (sizes, weight, micro_batch, streams)):
+        dims = step.aux_dims if has_aux else None
+        usual = HostStep(fn, step.devices, reduction == "mean", dims, materialize_grads)
 
     @eager
     def grads_and_loss(params: Any, inputs: Any, *rest: Any) -> tuple[Any, Any]:
@@ -112,7 +116,9 @@ def grad_and_value(
         detached, enabled = not (create_graph or transforms.depth()), torch.is_grad_enabled()
         try:
             set_grad_mode(enabled and not detached)
-            with span("call", _CALLER):
+            if detached and usual and (result := usual.run(params, inputs, rest)):
+                return result
+            with span("call", CALLER):
                 return step.run(params, inputs, rest, detached)
         finally:
             set_grad_mode(enabled)
@@ -135,11 +141,11 @@ class _Step:
     streams: Any
 
     def run(self, params: Any, inputs: Any, rest: Any, detached: bool) -> tuple[Any, Any]:
-        batch = Argument(inputs, _CALLER, "inputs", self.in_dims, copy=True)
-        arguments = [Argument(params, _CALLER, "params"), batch]
+        batch = Argument(inputs, CALLER, "inputs", self.in_dims, copy=True)
+        arguments = [Argument(params, CALLER, "params"), batch]
         if rest:
-            arguments.append(Argument(rest, _CALLER, "rest"))
-        everyone = open_group(_CALLER, self.devices, self.streams, arguments)
+            arguments.append(Argument(rest, CALLER, "rest"))
+        everyone = open_group(CALLER, self.devices, self.streams, arguments)
         everyone.expect("reduction", self.reduction)
         with everyone, Call(everyone, arguments, batch, self.sizes, skip_idle=True) as call:
             group = call.group
@@ -163,7 +169,7 @@ class _Step:
                 grads = summed.result() if summed else _sum_kept(group, tapes)
                 tape = next(iter(tapes.values()))
                 if detached and all(grad is None for grad in grads):
-                    check_not_bypassed(tape, arguments[0])
+                    check_not_bypassed(tape.last_loss, arguments[0].leaves, arguments[0].structure)
                 if self.has_aux:
                     rules = Rules(self.aux_dims, None, lambda: lane_shares, stack_scalars=False)
                     value = value, join(group, results, "aux", rules, group.home)
@@ -195,15 +201,15 @@ class _Step:
         if len(sizes) == 1:
             return [shard]
         with _streams.on(place := call.group.places[lane]):
-            argument = Argument(shard, _CALLER, "inputs", self.in_dims, copy=True)
-            group = Threads(_CALLER, [place] * len(sizes))
+            argument = Argument(shard, CALLER, "inputs", self.in_dims, copy=True)
+            group = Threads(CALLER, [place] * len(sizes))
             return list(Delivery(argument, group, sizes).trees.values())
 
     def join_pieces(self, lane: Lane, tape: Tape) -> Any:
         """One `aux` for the lane."""
         if not self.has_aux or len(tape.aux) == 1:
             return tape.aux[0]
-        group = Threads(_CALLER, [lane.place] * len(tape.aux))
+        group = Threads(CALLER, [lane.place] * len(tape.aux))
         own = shares([piece.share for piece in tape.pieces], [1] * len(tape.aux))
         rules = Rules(self.aux_dims, None, lambda: own, stack_scalars=False)
         return join(group, dict(enumerate(tape.aux)), "aux", rules, lane.device)
@@ -258,7 +264,7 @@ def _params_in_lanes(call: Call) -> tuple[dict[int, list[Any]], Structure]:
         _check_differentiable(params.leaves, params.structure)
         return delivery.leaves, params.structure
     (first, tree), *others = delivery.trees.items()
-    leaves, _, structure = flatten(tree, _CALLER, "params")
+    leaves, _, structure = flatten(tree, CALLER, "params")
     _check_differentiable(leaves, structure)
     found = {first: leaves}
     for i, tree in others:
@@ -268,7 +274,7 @@ def _params_in_lanes(call: Call) -> tuple[dict[int, list[Any]], Structure]:
 
 
 def _replicate(trees: list[Any], group: Group) -> list[Shards[Any]]:
-    found = Tensors(trees, _CALLER)
+    found = Tensors(trees, CALLER)
     parts = group.spread(found.tensors, copy=True).items()
     copies = {lane: group.reclaim(lane, found.replace(tensors)) for lane, tensors in parts}
     return [
@@ -287,11 +293,11 @@ def _sum_kept(group: Group, tapes: dict[int, Tape]) -> list[Tensor | None]:
 def _check_micro_batch(micro_batch: Any, aux_dims: Any) -> None:
     if not is_integer(micro_batch) or micro_batch < 1:
         error = ValueError if is_integer(micro_batch) else TypeError
-        raise error(f"{_CALLER}: micro_batch is {micro_batch!r:.60}. Use a positive int, or None.")
-    for rule in flatten(aux_dims, _CALLER, "aux_dims")[0]:
+        raise error(f"{CALLER}: micro_batch is {micro_batch!r:.60}. Use a positive int, or None.")
+    for rule in flatten(aux_dims, CALLER, "aux_dims")[0]:
         if rule in ("stack", "keep"):
             raise ValueError(
-                f'{_CALLER}: aux_dims has "{rule}", which is one value for each lane, but with '
+                f'{CALLER}: aux_dims has "{rule}", which is one value for each lane, but with '
                 "micro_batch a lane has several. Use an int or a reduction."
             )
 
@@ -309,7 +315,7 @@ def _check_differentiable(leaves: Sequence[Any], structure: Structure) -> None:
         else:
             continue
         raise TypeError(
-            f"{_CALLER}: {structure.path(i)} is {found}, which cannot be differentiated. params "
+            f"{CALLER}: {structure.path(i)} is {found}, which cannot be differentiated. params "
             "takes a tree of floating tensors, such as dict(module.named_parameters()); pass "
             "buffers and constants after inputs."
         )
@@ -321,6 +327,6 @@ def _check_alike(ours: list[Any], theirs: list[Any], structure: Structure, lane:
         tensors = isinstance(a, Tensor) + isinstance(b, Tensor)
         if tensors == 1 or (tensors and (a.shape != b.shape or a.dtype != b.dtype)):
             raise ValueError(
-                f"{_CALLER}: {structure.path(i)} is {facts(a)} in the first lane, but {facts(b)} "
+                f"{CALLER}: {structure.path(i)} is {facts(a)} in the first lane, but {facts(b)} "
                 f"in lane {lane}. Resident params must be replicas; for sharded ones, use spmd."
             )

@@ -26,7 +26,8 @@ from fpar._torch.linear import Columns, Linear, apply, as_columns, requiring_gra
 from fpar._torch.memory import add_each, is_ordinary, tangents
 
 _is_cpu, _requires_grad = attrgetter("is_cpu"), attrgetter("requires_grad")
-_clone = methodcaller("clone")
+_state, _CONSTANT = attrgetter("is_cpu", "requires_grad"), {(True, False)}
+_clone, _detach = methodcaller("clone"), methodcaller("detach")
 
 
 def fan_out(
@@ -79,6 +80,9 @@ def _fan_out(
                 return [list(map(_clone, tensors) if copy else tensors) for _ in targets]
             if not torch.is_grad_enabled():
                 return [list(map(_clone if copy else _alias, tensors)) for _ in targets]
+            if not copy and all(map(_requires_grad, tensors)):  # As in `data_parallel`.
+                aliases = [list(map(_detach, tensors)) for _ in targets]
+                return _FanOut(HOST, targets, copy, guard, False).record([list(tensors)], aliases)
         return apply(kind(HOST, targets, copy, guard, non_blocking), [list(tensors)])
     by_device: dict[torch.device, list[int]] = {}
     for position, tensor in enumerate(tensors):
@@ -97,6 +101,11 @@ def _fan_out(
     return results
 
 
+def are_constants_on_host(tensors: Sequence[Tensor]) -> bool:
+    """Whether all are on the CPU, and neither autograd nor any transform could follow one."""
+    return set(map(_state, tensors)) == _CONSTANT and only_reverse_mode()
+
+
 def _alias(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
@@ -110,7 +119,7 @@ def total(
     """
     on_host = target is HOST and sources.count(HOST) == len(sources)
     if on_host and all(map(getattr, chain(*parts), repeat("is_cpu"), repeat(False))):
-        return list(map(_sum_on_host, *parts))
+        return list(map(sum_on_host, *parts))
     sums = _Sums(len(parts[0]))
     with streams.on(target):
         for part, source in zip(parts, sources):
@@ -122,7 +131,7 @@ def total(
     return sums.values
 
 
-def _sum_on_host(first: Tensor, *terms: Tensor) -> Tensor:
+def sum_on_host(first: Tensor, *terms: Tensor) -> Tensor:
     whole = first
     for term in terms:
         in_place = whole is not first and _may_add_in_place(whole, term)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,8 +20,17 @@ from fpar._torch.transforms import is_differentiated, rewrapped, untransformed, 
 from fpar._transfer import move
 from fpar._trees.containers import open_container
 from fpar._trees.leaves import is_inexact
-from fpar._trees.mapping import tree_leaves
-from fpar._trees.split import Delivery
+
+
+class Delivered(Protocol):
+    """An argument that the lanes have been given."""
+
+    @property
+    def trees(self) -> Any:
+        """By lane."""
+
+    def given(self, lane: int) -> Iterable[tuple[Tensor, Tensor | None]]:
+        """Each of a lane's tensors with the caller's behind it, or with None if it is resident."""
 
 
 @dataclasses.dataclass
@@ -55,7 +64,7 @@ class Ledger:
     ask works on the buffer itself, and later ones on copies of how it was.
     """
 
-    def __init__(self, group: Group, deliveries: Sequence[Delivery], parent: Lane | None) -> None:
+    def __init__(self, group: Group, deliveries: Sequence[Delivered], parent: Lane | None) -> None:
         self.group, self.deliveries, self.parent = group, deliveries, parent
         self.entries: dict[int, Entry] = {}
         self.exempt: set[int] = set()  # The ids of arguments that lanes were allowed to write to.
@@ -76,8 +85,7 @@ class Ledger:
                 if copy is not base:
                     replaced[id(base)] = copy
         for delivery in self.deliveries if replaced else ():
-            if delivery.origins:
-                _substitute(delivery.trees[lane.index], replaced)
+            _substitute(delivery.trees[lane.index], replaced)
         results = [b if unwrapped(b) is c else rewrapped(c, b) for b, c in zip(buffers, results)]
         if lane.anchors and not lane.call.depth:
             # grad_and_value may have opened a transform, which refuses writes to outside tensors.
@@ -125,13 +133,11 @@ class Ledger:
     def _origins_of(self, lane: int) -> dict[int, Tensor | None]:
         """The caller's tensor behind each that the lane was given; None for resident ones."""
         if lane not in self._origins:
-            origins = self._origins[lane] = {}
-            for delivery in self.deliveries:
-                resident = [delivery.leaves[lane][i] for i in delivery.argument.resident]
-                origins.update((id(unwrapped(tensor)), None) for tensor in tree_leaves(resident))
-                for to, sources, given in delivery.origins:
-                    if to == lane:
-                        origins.update(zip(map(id, map(unwrapped, given)), map(unwrapped, sources)))
+            self._origins[lane] = {
+                id(unwrapped(tensor)): None if source is None else unwrapped(source)
+                for delivery in self.deliveries
+                for tensor, source in delivery.given(lane)
+            }
         return self._origins[lane]
 
     def rebind(self, lane: Lane, old: Tensor, new: Tensor) -> None:

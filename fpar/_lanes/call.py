@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from fpar._group import Group
-from fpar._lanes.buffers import Ledger
+from fpar._lanes.buffers import Delivered, Ledger
 from fpar._lanes.lane import Lane
 from fpar._lanes.run import Run
 from fpar._spans import span
@@ -21,6 +21,7 @@ from fpar._torch.here import here
 from fpar._torch.setup import prepare
 from fpar._trees.mapping import tree_leaves
 from fpar._trees.split import Argument, Delivery, plan_sizes
+from fpar._trees.structure import Structure
 
 
 class Call:
@@ -36,6 +37,7 @@ class Call:
     collectives = 0  # How many a lane made.
     ledger: Ledger | None = None  # Once a lane has used a buffer.
     _rows: list[int] | None = None
+    _others: tuple[Delivered, ...] = ()
     _argument_nodes: set[Any] | None = None
 
     def __init__(
@@ -107,12 +109,17 @@ class Call:
                 # A graph may keep this call alive, and should not keep its tensors.
                 del self.arguments, self.deliveries, self.args
                 self.ledger = self._argument_nodes = self._batch = None
+                self._others = ()
+
+    def note_batch(self, rows: list[int], batch: Delivered) -> None:
+        """The lanes have been given a batch that is not among the arguments."""
+        self._rows, self._others = rows, (batch,)
 
     def open_ledger(self) -> Ledger:
         if self.ledger is not None:
             return self.ledger
-        # One step, so that lanes which come at once get the same.
-        return vars(self).setdefault("ledger", Ledger(self.group, self.deliveries, self.parent))
+        ledger = Ledger(self.group, [*self.deliveries, *self._others], self.parent)
+        return vars(self).setdefault("ledger", ledger)  # Lanes that come at once get the same.
 
     def run(self, work: Callable[[Lane], Any]) -> dict[int, Any]:
         """`work(lane)` for each of this process's lanes, all at once."""
@@ -127,7 +134,7 @@ class Call:
         self.collectives = run.lanes[0].collectives
         for argument, tensors, before in shared:
             if (after := transforms.versions(tensors)) != before:
-                self._check_writes(argument, tensors, before, after)
+                self.check_writes(argument.structure, argument.shared, tensors, before, after)
         return results
 
     def _shared_versions(
@@ -140,14 +147,20 @@ class Call:
             found.append((argument, tensors, transforms.versions(tensors)))
         return found
 
-    def _check_writes(
-        self, argument: Argument, tensors: list[Tensor], before: list[int], after: list[int]
+    def check_writes(
+        self,
+        structure: Structure,
+        positions: Sequence[int],
+        tensors: list[Tensor],
+        before: list[int],
+        after: list[int],
     ) -> None:
+        """Raise if one of these shared leaves has a new version, unless it is a buffer."""
         exempt = self.ledger.exempt if self.ledger else ()
-        for position, tensor, old, new in zip(argument.shared, tensors, before, after):
+        for position, tensor, old, new in zip(positions, tensors, before, after):
             if old != new and id(transforms.unwrapped(tensor)) not in exempt:
                 raise RuntimeError(
-                    f"{argument.caller}: fn modified {argument.path(position)} in place, but the "
+                    f"{structure.caller}: fn modified {structure.path(position)} in place, but the "
                     "lanes share it. Clone it first, or give each lane its own with fpar.replicate."
                 )
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Sequence
-from itertools import chain, compress, repeat
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ from fpar._torch.linear import (
     track,
     with_tangent,
 )
-from fpar._transfer import fan_out, move, total
+from fpar._transfer import are_constants_on_host, fan_out, move, sum_on_host, total
 
 
 class ThreadPeers(Meeting):
@@ -43,6 +43,11 @@ class ThreadPeers(Meeting):
         return self.meet(lane, header, value, lambda values: [values] * len(values))
 
     def sum(self, lane: Lane, header: Header, tensors: list[Tensor]) -> list[Tensor]:
+        if self._size > 1 and lane.call.group.on_host and are_constants_on_host(tensors):
+            sums = self.meet(lane, header, tensors, _sum_constants)
+            if sums is not None:
+                lane.collectives += 1
+                return sums
         return apply(_Sum(self, lane, header), [tensors])[0]
 
     def exchange(
@@ -134,16 +139,17 @@ class _Collective(Linear):
             place = now
         grad_enabled, dual = torch.is_grad_enabled(), with_tangent(columns)
         arrival = _Arrival(self, columns, place, grad_enabled, tracked, dual, graph)
-        outputs, flags = self.peers.meet(lane, self.header, arrival, self._combine_all)
+        meet = lambda: self.peers.meet(lane, self.header, arrival, self._combine_all)
+        outputs, flags = meet() or meet()  # Again if some lanes came to `_sum_constants`.
         if outputs is None:
             return apply_to_duals(self, columns, flags)
         return track(self, columns, outputs, flags) if flags else outputs
 
     def _combine_all(self, arrivals: list[_Arrival]) -> list[Any]:
         """Each lane's outputs and the leaves that it must record, or None and the dual leaves."""
+        if set(map(type, arrivals)) != {_Arrival}:
+            return [None] * len(arrivals)
         _, _, _, enabled, each_tracked, each_dual, graphs = zip(*arrivals)
-        if not (self.depth or any(chain(*each_tracked, *each_dual))) and len(set(enabled)) == 1:
-            return list(zip(self.combine(arrivals), repeat(())))
         if any(dual := _any(each_dual)):
             return [(None, dual)] * len(arrivals)
         tracked = _any(each_tracked)
@@ -199,6 +205,14 @@ class _Exchange(_Collective):
             [move(sent[i][j], at.place, arrivals[i].place, copy=True) for i in at.op.senders]
             for j, at in enumerate(arrivals)
         ]
+
+
+def _sum_constants(parts: list[Any]) -> list[Any]:
+    """Each lane's sums, if no lane has anything to differentiate. Otherwise all meet again."""
+    if set(map(type, parts)) != {list}:
+        return [None] * len(parts)
+    sums = list(map(sum_on_host, *parts))
+    return [sums, *[[whole.clone() for whole in sums] for _ in parts[1:]]]
 
 
 def _any(flags: Sequence[list[bool]]) -> list[bool]:

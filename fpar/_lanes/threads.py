@@ -75,7 +75,7 @@ class Host(Threads):
         return tree
 
     def subset(self, lanes: Sequence[int]) -> Group:
-        return _host(self.caller, len(lanes))
+        return host(self.caller, len(lanes))
 
     def total_loss(self, losses: dict[int, Tensor]) -> Tensor:
         return reduce(add, losses.values())
@@ -85,7 +85,7 @@ class Host(Threads):
 
 
 @lru_cache(maxsize=64)
-def _host(caller: str, count: int) -> Host:
+def host(caller: str, count: int) -> Host:
     return Host(caller, [HOST] * count)
 
 
@@ -111,7 +111,7 @@ def open_group(
         return Threads(caller, lane_places(devices, streams, caller))
     if streams is not None:
         check_streams(devices, streams, caller)
-    return _host(caller, len(devices))
+    return host(caller, len(devices))
 
 
 def _names(devices: Sequence[torch.device]) -> str:

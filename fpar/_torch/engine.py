@@ -37,6 +37,18 @@ def backward_into(leaves: Sequence[Tensor], loss: Tensor, scale: float) -> None:
         )
 
 
+def gradients(
+    outputs: tuple[Tensor, ...], cotangents: tuple[Tensor, ...], inputs: list[Tensor], retain: bool
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad` for cotangents that the engine has checked already."""
+    create = torch.is_grad_enabled()
+    if has_torch_function((*outputs, *inputs)):
+        return torch.autograd.grad(outputs, inputs, cotangents, retain, create, allow_unused=True)
+    return _engine_run_backward(
+        outputs, cotangents, retain, create, tuple(inputs), True, accumulate_grad=False
+    )
+
+
 def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
     """The nodes behind `outputs`, if they are one piece of built-in ops that ends at `inputs`.
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,12 +32,20 @@ class Rows(NamedTuple):
     values: Tensor
 
 
-@contextlib.contextmanager
-def lookups_as_rows(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Iterator[list[Rows]]:
+def lookups_as_rows(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> AbstractContextManager[list[Rows]]:
     """In one backward from `outputs`, list the lookups' gradients instead of sending them on.
 
     A lookup is left alone wherever a hook could see the difference.
     """
+    if max(map(Tensor.numel, inputs), default=0) < LARGE_TABLE:
+        return contextlib.nullcontext([])
+    return _diverted(outputs, inputs)
+
+
+@contextlib.contextmanager
+def _diverted(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Iterator[list[Rows]]:
     found: list[Rows] = []
     started: list[int] = []  # A hook may run another backward through the same nodes.
 

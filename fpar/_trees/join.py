@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fpar import _streams as streams
+from fpar._devices import CPU
 from fpar._group import Group
 from fpar._reductions import COMBINE, combine, mean_from_sum, summable, widened
 from fpar._shards import make_shards
@@ -20,6 +21,7 @@ from fpar._torch.context import autocast_off
 from fpar._transfer import mute
 from fpar._trees import checks, rows
 from fpar._trees.leaves import (
+    are_dense_on_host,
     holds_tensors,
     is_array,
     is_number,
@@ -58,8 +60,27 @@ def join(group: Group, trees: dict[int, Any], name: str, rules: Rules, device: t
             trees = {i: group.reclaim(i, tree) for i, tree in trees.items()}
         return make_shards(trees, group.devices)
     with autocast_off():
+        if group.on_host and device is CPU and (whole := _join_usual(trees, rules)) is not None:
+            return whole
         group.expect("pad", rules.pad)
         return _Join(group, group.outline(trees, name, rules.dims), name, rules, device).result()
+
+
+def _join_usual(trees: dict[int, Any], rules: Rules) -> Tensor | None:
+    """The mean of one loss from each CPU lane, or all their rows. None for anything else."""
+    values, rule = list(trees.values()), rules.dims.value
+    if rules.pad is not None or len(values) < 2 or not are_dense_on_host(values):
+        return None
+    kinds = {(value.dtype, value.ndim, value.shape[1:], value.numel() > 0) for value in values}
+    dtype, rank, _, filled = kinds.pop()
+    if kinds or not filled:
+        return None
+    if rule == 0 and rank and not rules.new_dim:
+        return torch.cat(values)
+    if rule == "mean" and not rank and dtype.is_floating_point and rules.shares:
+        shares = rules.shares()
+        return functools.reduce(torch.add, map(torch.mul, values, shares)) if all(shares) else None
+    return None
 
 
 class _Join:

@@ -6,6 +6,8 @@ import gc
 import os
 import sys
 import types
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,9 +15,15 @@ from torch import Tensor
 from torch.nn import Parameter
 
 PLAIN_TENSORS = frozenset({Tensor, Parameter})
+_form, _DENSE = attrgetter("is_cpu", "layout", "is_nested"), {(True, torch.strided, False)}
 _TEXT = (str, bytes, os.PathLike)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _SEARCH_DEPTH, _SEARCH_WIDTH = 6, 10_000
+
+
+def are_dense_on_host(leaves: Sequence[Any]) -> bool:
+    """Whether there are some, and all are plain, strided CPU tensors."""
+    return PLAIN_TENSORS.issuperset(map(type, leaves)) and set(map(_form, leaves)) == _DENSE
 
 
 def is_array(value: Any) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor
 
 from fpar._group import Group
 from fpar._shards import entries
-from fpar._trees.leaves import is_array, keep_subclass
-from fpar._trees.mapping import Tensors, distinct
+from fpar._transfer import are_constants_on_host
+from fpar._trees.leaves import are_dense_on_host, is_array, keep_subclass
+from fpar._trees.mapping import Tensors, distinct, tree_leaves
 from fpar._trees.split.argument import Argument
 from fpar._trees.structure import flatten
 
@@ -55,8 +57,18 @@ class Delivery:
                 leaves[position] = entry if group.on_host else group.lend(lane, entry)
             self.trees[lane] = argument.structure.build(leaves)
 
+    def given(self, lane: int) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Each of a lane's tensors with the caller's behind it, or with None if it is resident."""
+        resident = [self.leaves[lane][position] for position in self.argument.resident]
+        yield from zip(tree_leaves(resident), repeat(None))
+        for to, sources, tensors in self.origins:
+            if to == lane:
+                yield from zip(tensors, sources)
+
     def _deal(self, group: Group, sizes: Sequence[int]) -> None:
         argument, caller = self.argument, self.argument.caller
+        if group.on_host and not argument.squeeze and self._deal_constants(sizes):
+            return
         found = [Tensors(piece, caller) for piece in argument.cut(sizes)]
         for lane, tensors in group.deal([piece.tensors for piece in found]).items():
             if argument.subclasses:
@@ -65,6 +77,19 @@ class Delivery:
             for position, leaf in zip(argument.split, found[lane].replace(tensors)):
                 items = argument.dims[position] == "items"
                 self.leaves[lane][position] = _own_items(leaf, caller) if items else leaf
+
+    def _deal_constants(self, sizes: Sequence[int]) -> bool:
+        """Copy the usual batch to CPU lanes, and say if it was one. It needs no graph."""
+        argument = self.argument
+        columns = list(map(argument.leaves.__getitem__, argument.split))
+        usual = are_dense_on_host(columns) and are_constants_on_host(columns)
+        if not usual or len(set(map(id, columns))) < len(columns):
+            return False
+        for position, column in zip(argument.split, columns):
+            for lane, part in enumerate(column.split_with_sizes(sizes, argument.dims[position])):
+                self.leaves[lane][position] = copy = part.clone()
+                self.origins.append((lane, [part], [copy]))
+        return True
 
     def _spread(self, group: Group, positions: list[int], copy: bool, guard: bool) -> None:
         given = list(map(self.argument.leaves.__getitem__, positions))

@@ -17,7 +17,7 @@ from fpar._trees.structure import Prefix, flatten
 
 def check_dims(dims: Any, caller: str, option: str, words: Sequence[str | None]) -> Prefix:
     """A `Prefix` whose values are all ints or among `words`."""
-    if type(dims) is not int:
+    if type(dims) is not int and not (type(dims) is str and dims in words):
         for value in flatten(dims, caller, option)[0]:
             if type(value) is not int and not (isinstance(value, str | None) and value in words):
                 error = ValueError if isinstance(value, str) else TypeError
