@@ -17,6 +17,7 @@ from torch import Tensor
 from fpar._axis import running_lane
 from fpar._devices import is_integer
 from fpar._group import Header
+from fpar._lanes.lane import Lane
 from fpar._operands import Operands
 from fpar._reductions import check_op, combine, mean_from_sum, summable, widened
 from fpar._replay import asks_the_map
@@ -26,6 +27,8 @@ from fpar._transfer import add, mute
 from fpar._trees import rows
 from fpar._weights import as_weight, shares
 
+_WIDE = (torch.float32, torch.float64, torch.bfloat16)
+
 
 @asks_the_map
 def psum(tree: Any, axis_name: Hashable = None) -> Any:
@@ -34,6 +37,8 @@ def psum(tree: Any, axis_name: Hashable = None) -> Any:
     >>> fpar.pmap(fpar.psum, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
     tensor([6, 6, 6])
     """
+    if _is_bare(tree):
+        return _sum_bare(running_lane("psum", axis_name, True), "psum", tree)
     return _reduce(Operands("psum", tree, axis_name), "sum")
 
 
@@ -51,6 +56,9 @@ def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | Non
         weight: This lane's weight, a constant; by default all count alike. A lane of weight 0
             adds nothing, even if its value is NaN.
     """
+    if weight is None and _is_bare(tree):
+        lane = running_lane("pmean", axis_name, True)
+        return _sum_bare(lane, "pmean", tree) / len(lane.call.group.devices)
     if weight is None:
         return _reduce(Operands("pmean", tree, axis_name), "mean")
     operands = Operands("pmean", tree, axis_name, "weight=...")
@@ -213,6 +221,16 @@ def barrier(axis_name: Hashable = None) -> None:
         if stream is not None:
             stream.synchronize()
     lane.call.peers.share(lane, Header("barrier"), None)
+
+
+def _is_bare(tree: Any) -> bool:
+    """Whether this is the usual operand, with nothing to open, widen or count."""
+    return type(tree) is Tensor and tree.dtype in _WIDE and tree.layout is torch.strided
+
+
+def _sum_bare(lane: Lane, action: str, tensor: Tensor) -> Tensor:
+    header = Header(action, (("tree", tensor.dtype, tensor.shape),))  # As `Operands` would say.
+    return lane.call.peers.sum(lane, header, [tensor])[0]
 
 
 def _reduce(operands: Operands, op: str) -> Any:

@@ -12,10 +12,8 @@ from torch import Tensor
 from fpar._axis import running_lane
 from fpar._devices import is_integer
 from fpar._group import Header
-from fpar._trees.leaves import PLAIN_TENSORS, holds_tensors, is_array, is_number
-from fpar._trees.structure import Structure, flatten
-
-_BARE = Structure(None, "", "tree")
+from fpar._trees.leaves import holds_tensors, is_array, is_number
+from fpar._trees.structure import flatten
 
 
 class Operands:
@@ -26,9 +24,6 @@ class Operands:
             lanes, `"convert"` makes tensors of them, and `"carry"` shares every such leaf. The
             rest pass through, so they must be the same in every lane.
     """
-
-    tensors: list[Tensor]
-    _uneven: int | None = None  # The dimension on which lanes may differ.
 
     def __init__(
         self,
@@ -42,18 +37,12 @@ class Operands:
         self.caller, self.lane = caller, running_lane(caller, axis_name, collective=True)
         self.size = len(self.lane.call.group.devices)
         self._action = f"{caller}({options})" if options else caller
-        self._shared: list[int] = []
-        self._plain: list[tuple[Any, ...]] = []  # For the header.
-        if type(tree) in PLAIN_TENSORS:
-            self._structure, self._paths, self._tensors = _BARE, ["tree"], [0]
-            self._leaves, self.tensors = [tree], [tree]
-        else:
-            self._open(tree, plain)
-
-    def _open(self, tree: Any, plain: str) -> None:
-        caller, self._tensors = self.caller, []
         self._leaves, _, self._structure = flatten(tree, caller, "tree")
         self._paths = list(self._structure.paths())
+        self._tensors: list[int] = []
+        self._shared: list[int] = []
+        self._plain: list[tuple[Any, ...]] = []  # For the header.
+        self._uneven: int | None = None  # The dimension on which lanes may differ.
         for i in sorted(range(len(self._paths)), key=self._paths.__getitem__):
             leaf = self._leaves[i]
             if plain == "convert" and is_number(leaf):
@@ -74,7 +63,7 @@ class Operands:
                 comparable = leaf is None or isinstance(leaf, (str, bytes, Enum, torch.dtype))
                 described = repr(leaf) if comparable else f"a {type(leaf).__name__}"
                 self._plain.append((self._paths[i], described))
-        self.tensors = [self._leaves[i] for i in self._tensors]
+        self.tensors: list[Tensor] = [self._leaves[i] for i in self._tensors]
 
     def names(self) -> list[str]:
         return [f"{self.caller}: {self._paths[i]}" for i in self._tensors]

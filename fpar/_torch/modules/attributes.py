@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Sequence
 from itertools import chain
 from operator import is_
 from types import FunctionType, MethodType
@@ -27,17 +28,19 @@ _PLAIN = frozenset({*CONTAINERS, Counter, OrderedDict, defaultdict})  # Subclass
 class Attributes:
     """Gives a shell its own containers, and copies of whatever refers to the Module."""
 
+    args: tuple[Any, ...] = ()  # The call's arguments, if they had to be redirected.
+    _copies: Sequence[tuple[Any, Any]] = ()  # Of containers and of helpers' `__dict__`s.
+    _contents: Sequence[list[Any]] = ()  # Of those copies, before the call.
+    _stores: Sequence[Any] = ()  # Containers outside the Module that hooks can reach.
+    _originals: Sequence[tuple[Any, Any]] = ()
+
     def __init__(self, shell: Shell, args: tuple[Any, ...]) -> None:
-        self.args: tuple[Any, ...] = ()  # The call's arguments, if they had to be redirected.
         self._shell = shell
-        self._copies: list[tuple[Any, Any]] = []  # Of containers and of helpers' `__dict__`s.
-        self._stores: list[Any] = []  # Containers outside the Module that hooks can reach.
-        self._originals: list[tuple[Any, Any]] = []
-        self._bind_careless_classes()
+        if shell.kinds:
+            self._bind_careless_classes()
         if shell.objects or shell.forward_hooks or shell.backward_hooks or any(map(callable, args)):
             self._redirect(args)
         self._states = [*map(dict.copy, shell.states)]
-        self._contents = [items(new) for _, new in self._copies]
 
     def _bind_careless_classes(self) -> None:
         """A class's `forward` may say `model` where it means `self`."""
@@ -73,6 +76,7 @@ class Attributes:
             table[name] = references.redirect(value)
         self.args = tuple(map(references.redirect, args))
         self._copies = [(old, swaps[key]) for key, old in containers.items()] + references.copies
+        self._contents = [items(new) for _, new in self._copies]
         originals = references.objects | containers
         self._originals = [(originals[key], swaps[key]) for key in originals.keys() & swaps]
 

@@ -26,7 +26,8 @@ from fpar._trees.leaves import (
 from fpar._trees.structure import Prefix, flatten, flatten_shallow, is_single
 
 _SHARED = Prefix("in_dims", None)
-_USUAL = PLAIN_TENSORS | {Shards}
+_RESIDENT = frozenset({Shards})
+_USUAL = PLAIN_TENSORS | _RESIDENT
 _LIST_LIKE = (list, range, deque, UserList)
 
 
@@ -72,8 +73,9 @@ class Argument:
         self.arrays: list[int] = []  # Those of which each lane gets a whole copy.
         self._converted: dict[int, tuple[Any, Any]] = {}
         whole = self.copied if copy else self.shared
-        if dim is None and PLAIN_TENSORS.issuperset(map(type, self.leaves)):  # As params are.
-            whole += range(len(self.leaves))
+        kinds = set(map(type, self.leaves))
+        if kinds == _RESIDENT or (dim is None and kinds <= PLAIN_TENSORS):  # All go one way.
+            (self.resident if kinds == _RESIDENT else whole).extend(range(len(self.leaves)))
             return
         for position, (leaf, dim) in enumerate(zip(self.leaves, self.dims)):
             if type(leaf) not in PLAIN_TENSORS:
