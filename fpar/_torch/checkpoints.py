@@ -6,6 +6,7 @@ torch offers `context_fn` for that, but only to whoever calls `checkpoint`, ofte
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -15,6 +16,7 @@ import torch
 from torch._C import _autograd as autograd
 
 MODULE = "torch.utils.checkpoint"
+saving_is_hooked = functools.partial(autograd._top_saved_tensors_default_hooks, False)
 
 
 class Recomputation:
@@ -29,10 +31,6 @@ class Recomputation:
             for context in list(self.contexts.values()):
                 stack.enter_context(context())
             return self._fn(*args)
-
-
-def saving_is_hooked() -> bool:
-    return bool(autograd._top_saved_tensors_default_hooks(False))
 
 
 def recomputations() -> list[Recomputation]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,13 +15,11 @@ from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 
 depth: Callable[[], int] = functorch.get_dynamic_layer_stack_depth
-_LEGACY_VMAP = torch._C._dispatch_key_parse("VmapMode")
+# gradcheck and `is_grads_batched` use an older vmap, which is not on the stack.
+in_legacy_vmap: Callable[[], bool] = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch._C._dispatch_key_parse("VmapMode")
+)
 _version = operator.attrgetter("_version")
-
-
-def in_legacy_vmap() -> bool:
-    """gradcheck and `is_grads_batched` use an older vmap, which is not on the stack."""
-    return torch._C._dispatch_tls_is_dispatch_key_included(_LEGACY_VMAP)
 
 
 def untransformed() -> AbstractContextManager[Any]:
