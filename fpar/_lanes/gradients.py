@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from operator import attrgetter
@@ -52,7 +51,8 @@ class HostSum:
 
     Lanes are the leaves of a fixed binary tree. At each fork the second to arrive adds and goes
     on, so nobody waits, and timing cannot change the result. Small leaves are left to the caller,
-    since in a lane every op hands over the GIL.
+    since in a lane every op hands over the GIL. So is the first large one: backward reaches it
+    last, when one lane would add it alone while the caller could use every core.
     """
 
     def __init__(self, size: int) -> None:
@@ -73,17 +73,19 @@ class HostSum:
     def _backward_with_hooks(
         self, lane: int, loss: Tensor, scale: float, leaves: list[Tensor]
     ) -> None:
-        pending = {i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE}
+        pending = set([i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE][1:])
 
         def submit(i: int, leaf: Tensor) -> None:
             pending.remove(i)
             self._climb(i, lane, take_gradients([leaf]))
 
-        with lookups_as_rows([loss], leaves) as rows, ExitStack() as hooks:
-            for i in pending:
-                hook = leaves[i].register_post_accumulate_grad_hook(partial(submit, i))
-                hooks.enter_context(hook)
-            backward_into(leaves, loss, scale)
+        hooks = [leaves[i].register_post_accumulate_grad_hook(partial(submit, i)) for i in pending]
+        try:
+            with lookups_as_rows([loss], leaves) as rows:
+                backward_into(leaves, loss, scale)
+        finally:
+            for hook in hooks:
+                hook.remove()
         self._rows[lane], self._leaves = rows, leaves
         for i in list(pending):
             submit(i, leaves[i])
