@@ -41,7 +41,7 @@ class Crew:
         self.errors: dict[int, BaseException] = {}
         self._busy: set[int] = set()  # Lanes on other threads that have started and are not done.
         self._interruptible: dict[int, int] = {}
-        self._lock, self._finished = threading.Lock(), Gate()
+        self._lock, self.finished = threading.Lock(), Gate()
 
     def run(self, abort: Callable[[], None]) -> None:
         """Do the jobs, and call `abort` on an interrupt."""
@@ -55,6 +55,8 @@ class Crew:
         try:
             if teamed:
                 first = team.start(threads, self)
+                if first >= count:  # They are awake now, and would sleep while this lane began.
+                    self.finished.linger()
             if first < count:
                 partial, rest = functools.partial, range(first, count)
                 pool.submit([(partial(self._serve, i), partial(self._done, i)) for i in rest])
@@ -63,7 +65,7 @@ class Crew:
                 if self.errors and isinstance(self.errors.get(0), KeyboardInterrupt):
                     raise self.errors.pop(0)
             if self._expected:
-                self._finished.wait(spin=own > 0 and count <= threads)
+                self.finished.wait(spin=own > 0 and count <= threads)
         except BaseException:
             self._stop(abort)
             raise
@@ -120,7 +122,7 @@ class Crew:
             self._busy.discard(i)
             left = self._expected = self._expected - 1
         if not left:
-            self._finished.open()
+            self.finished.open()
 
     def _stop(self, abort: Callable[[], None]) -> None:
         self._stopped = True

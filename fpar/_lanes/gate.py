@@ -8,10 +8,10 @@ import sys
 import threading
 from typing import Any
 
-# About half a millisecond. Falling asleep and being woken costs as much as a whole empty call.
-_TRIES = ctypes.byref(ctypes.c_size_t(300_000))
+# Turns of a loop, at about 2 ns each. A sleep and a wake-up take as long as the brief one.
+_LONG, _BRIEF = (ctypes.byref(ctypes.c_size_t(turns)) for turns in (300_000, 35_000))
 _SAME_PLACE = ctypes.c_size_t(0)
-_OPEN = b"x"
+_LOOK = b"x"
 _Sign = ctypes.c_char * 2
 
 # A loop in Python would hold the GIL that the other thread needs, and OpenMP's own waits cannot be
@@ -32,12 +32,20 @@ class Gate:
 
     def open(self) -> None:
         self._lock.release()
-        self._sign.value = _OPEN
+        self._sign.value = _LOOK
 
-    def wait(self, spin: bool) -> None:
-        """Only a thread whose core no other lane needs should `spin`."""
+    def linger(self) -> None:
+        """Leave the GIL to other threads briefly, or until this opens or one of them waits."""
+        if _libc:
+            _libc.lfind(self._sign, _LOOK, _BRIEF, _SAME_PLACE, _libc.strcmp)
+
+    def wait(self, spin: bool, lingering: Gate | None = None) -> None:
+        """Return once it is open. Only a thread whose core no other lane needs should `spin`."""
+        self._sign.value = b""
+        if lingering is not None:
+            lingering._sign.value = _LOOK
         if spin and _libc and self._lock.locked():
-            _libc.lfind(self._sign, _OPEN, _TRIES, _SAME_PLACE, _libc.strcmp)
+            _libc.lfind(self._sign, _LOOK, _LONG, _SAME_PLACE, _libc.strcmp)
         # In slices, since not every kind of interrupt wakes a thread that waits for a lock.
         while not self._lock.acquire(True, 0.05):
             pass

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpar._lanes.gate import Gate
 from fpar._lanes.turns import AWAY, FREE, HOLDING, Turns, take_turn, wait_for_holder
 from fpar._streams import Place, current
 from fpar._transfer import fan_out
@@ -17,6 +18,7 @@ from fpar._trees.structure import flatten
 class Lane:
     """`here.lane`, while the lane runs."""
 
+    callers_gate: Gate  # Where the caller waits for the lanes.
     collectives = 0
     rows_done = 0  # In earlier micro-batches.
 

@@ -38,7 +38,7 @@ class Meeting:
         with span("wait", header.action, lane):
             before, turns[index] = turns[index], AWAY
             try:
-                self._arrive(index, header, payload, combine)
+                self._arrive(lane, header, payload, combine)
             finally:
                 if before == HOLDING:
                     lane.take_turns()
@@ -59,7 +59,8 @@ class Meeting:
         """The error that the others follow from."""
         return errors[min(errors, key=lambda i: (i in self._echoes, i))] if errors else None
 
-    def _arrive(self, index: int, header: Header, payload: Any, combine: Combine) -> None:
+    def _arrive(self, lane: Lane, header: Header, payload: Any, combine: Combine) -> None:
+        index = lane.index
         with self._lock:
             if self._header is None:
                 self._header = index, header
@@ -77,7 +78,7 @@ class Meeting:
         if gate is None:
             self._combine(index, header, arrived, combine)
         else:
-            gate.wait(self._spin)
+            gate.wait(self._spin, lane.callers_gate)
 
     def _combine(self, index: int, header: Header, arrived: Any, combine: Combine) -> None:
         try:

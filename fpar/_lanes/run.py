@@ -56,7 +56,7 @@ class Run:
         lane, outer = self.lanes[i], here.lane
         body = Crew.interruptible if self._plain else self._on_streams
         try:
-            here.lane = lane
+            here.lane, lane.callers_gate = lane, crew.finished
             with Generators(self._seeds, lane.index):
                 variables, in_context = self._variables.copy(), self._context.run
                 result = variables.run(in_context, inherited, body, crew, i, self._work, lane)
