@@ -14,8 +14,10 @@ workload's first contender over this one's, round by round; ~ marks a ratio betw
 Peak is resident memory, summed over a contender's processes; growth is the part that its steps
 added. `gradient` is `fpar` without the optimizer, and `limit` is one lane's share alone on one
 core, also without it. `limits` is `limit` on every core at once, in processes that never talk.
-`bare` is lanes with none of fpar's code. `micro` takes each lane's share in two micro-batches, and
-`after-plain` is `fpar` in a process that has first run plain steps."""
+`bare` is lanes with none of fpar's code. `bare-func` also copies the shards and uses torch's
+`functional_call`, and `bare-twice` besides waits for all lanes before backward. `micro` takes each
+lane's share in two micro-batches, and `after-plain` is `fpar` in a process that has first run plain
+steps."""
 
 
 def table(title: str, header: list[str], rows: list[list[str]]) -> str:

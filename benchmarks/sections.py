@@ -40,8 +40,13 @@ SECTIONS = {
             "limit": entry("floors.limit"),
             "limits": entry("floors.limit", gloo=True),
             "bare": entry("floors.bare_lanes"),
+            "bare-func": entry("floors.bare_lanes", functional=True),
+            "bare-twice": entry("floors.bare_lanes", functional=True, twice=True),
         },
-        only_on={"jax": MLPS, "after-plain": ("cnn",), "micro": ("cnn",)},
+        only_on={
+            **dict.fromkeys(["jax", "bare-func", "bare-twice"], MLPS),
+            **dict.fromkeys(["after-plain", "micro"], ("cnn",)),
+        },
         raised=("plain", "ddp", "fpar"),
     ),
     "per-sample": Section(

@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ from fpar._torch.transforms import versions
 from fpar._trees.join import Rules, join
 from fpar._trees.leaves import PLAIN_TENSORS, are_dense_on_host
 from fpar._trees.rows import balanced
-from fpar._trees.split import Argument, Copies
+from fpar._trees.split import Argument
 from fpar._trees.structure import Prefix, Structure, flatten, flatten_shallow
 from fpar._weights import shares
 
@@ -62,8 +62,7 @@ class HostStep:
 
         sizes, parts = _plan(rows, count)
         pieces = list(zip(*[column.split_with_sizes(sizes) for column in columns]))
-        copies = Copies()
-        shards = [list(map(copies.make, repeat(i), piece)) for i, piece in enumerate(pieces)]
+        shards = [list(map(Tensor.clone, piece)) for piece in pieces]
         trees = list(map(batch.build, shards))
         leaves = list(map(fresh_leaves, [tensors] * count))
         group, summed, has_aux = host(CALLER, count), HostSum(count), self.aux_dims is not None
@@ -81,7 +80,7 @@ class HostStep:
                 torch.clear_autocast_cache()
             return loss, loss.detach() * scale, detached(aux) if has_aux else None
 
-        with Call(group, arguments, copies=copies) as call:
+        with Call(group, arguments) as call:
             call.note_batch(sizes, _Dealt(tensors, pieces, shards, trees))
             before = versions(tensors)
             losses, terms, auxes = zip(*call.run(work).values())

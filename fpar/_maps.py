@@ -19,7 +19,7 @@ from fpar._shards import Shards
 from fpar._spans import span
 from fpar._torch.compiling import eager
 from fpar._trees.join import Rules, join
-from fpar._trees.split import Argument, Copies, check_dims
+from fpar._trees.split import Argument, check_dims
 from fpar._trees.structure import Prefix, flatten, is_single
 from fpar._weights import check_weight, shares, weigh
 
@@ -120,8 +120,7 @@ def data_parallel(
     batch = Argument(inputs, caller, "inputs", dims, copy=True)
     arguments = [Argument(params, caller, "params"), batch]
     group = open_group(caller, devices, streams, arguments)
-    copies = Copies() if weight is None else None  # `weight` reads the shards before lanes start.
-    call = Call(group, arguments, batch, sizes, skip_idle=True, copies=copies)
+    call = Call(group, arguments, batch, sizes, skip_idle=True)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
     return _map(call, fn, rules, weigh_args, output_device)
 
@@ -170,8 +169,7 @@ def spmd(
     def mapped(*args: Any) -> Any:
         argument = Argument(args, caller, "args", dims, fields=True)
         group = open_group(caller, devices, streams, [argument])
-        copies = Copies() if argument.split and weight is None else None
-        call = Call(group, [argument], argument, sizes, axis_name=axis_name, copies=copies)
+        call = Call(group, [argument], argument, sizes, axis_name=axis_name)
         return _map(call, fn, rules, weight, output_device)
 
     return mapped

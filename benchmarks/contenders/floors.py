@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
 from benchmarks.contenders.training import training
 from benchmarks.workers import CORES, Run, Unavailable
@@ -42,21 +43,34 @@ def on_team(job: Callable[[int], Any]) -> Callable[[], list[Any]]:
     return run
 
 
-def bare_lanes(name: str) -> Run:
-    """A training step on threads, with a twin of the model and a shard made ready for each."""
+def bare_lanes(name: str, *, functional: bool = False, twice: bool = False) -> Run:
+    """A training step on threads, with a twin of the model and a shard made ready for each.
+
+    Args:
+        functional: Run the function that fpar and torch.func are given, through torch's own
+            `functional_call`, on a copy of the shard.
+        twice: Wait for all lanes between forward and backward, as a later `.backward()` must.
+    """
     work = load(name)
-    params = list(work.model.parameters())
+    named, params = work.params, list(work.model.parameters())
     twins = [copy.deepcopy(work.model, {id(p): p for p in params}) for _ in range(CORES)]
     shares = [work.share(lane, CORES) for lane in range(CORES)]
+    losses: list[Tensor] = []
 
-    def gradients(lane: int) -> tuple[Tensor, ...]:
+    def loss(lane: int) -> Tensor:
         if (twin := twins[lane]).training != work.model.training:
             twin.train(work.model.training)
-        return torch.autograd.grad(work.loss(twin, shares[lane]) / CORES, params)
+        if not functional:
+            return work.loss(twin, shares[lane]) / CORES
+        forward = lambda *args, **kwargs: functional_call(twin, named, args, kwargs)
+        return work.loss(forward, tuple(x.clone() for x in shares[lane])) / CORES
 
-    run = on_team(gradients)
+    forward = on_team(loss)
+    run = on_team(lambda lane: torch.autograd.grad(losses[lane] if twice else loss(lane), params))
 
     def backward() -> None:
+        if twice:
+            losses[:] = forward()
         for param, first, *others in zip(params, *run()):
             for other in others:
                 first.add_(other)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from fpar._torch.graph import node_of, nodes_behind
 from fpar._torch.here import here
 from fpar._torch.setup import prepare
 from fpar._trees.mapping import tree_leaves
-from fpar._trees.split import Argument, Copies, Delivery, plan_sizes
+from fpar._trees.split import Argument, Delivery, plan_sizes
 from fpar._trees.structure import Structure
 
 
@@ -31,7 +30,6 @@ class Call:
     Args:
         batch: The argument that has the rows.
         skip_idle: Leave out the lanes that would get no rows.
-        copies: Those of the batch, which lanes may have to fill before anything else.
     """
 
     active: list[int] | None = None  # The original numbers of the lanes, if any is idle.
@@ -51,7 +49,6 @@ class Call:
         *,
         skip_idle: bool = False,
         axis_name: Any = None,
-        copies: Copies | None = None,
     ) -> None:
         prepare()
         if jit_tracing():
@@ -68,7 +65,6 @@ class Call:
                 rows, group = rows and [rows[i] for i in self.active], group.subset(self.active)
             batch, self._rows = None, rows
         self.arguments, self.axis_name, self._batch = arguments, axis_name, batch
-        self._copies = copies
         self.group, self.peers = group, group.peers()
         self.parent: Lane | None = here.lane
         self.depth = transforms.depth()  # How many transforms enclose the call.
@@ -89,9 +85,7 @@ class Call:
         try:
             with span("move", "scatter"):
                 for argument in self.arguments:
-                    self.deliveries.append(
-                        Delivery(argument, group, self._rows, self.active, copies=self._copies)
-                    )
+                    self.deliveries.append(Delivery(argument, group, self._rows, self.active))
         except BaseException as error:
             group.__exit__(type(error), error, error.__traceback__)
             raise
@@ -114,7 +108,7 @@ class Call:
             if not isinstance(error, KeyboardInterrupt):  # Then a lane may still be on its way out.
                 # A graph may keep this call alive, and should not keep its tensors.
                 del self.arguments, self.deliveries, self.args
-                self.ledger = self._argument_nodes = self._batch = self._copies = None
+                self.ledger = self._argument_nodes = self._batch = None
                 self._others = ()
 
     def note_batch(self, rows: list[int], batch: Delivered) -> None:
@@ -133,8 +127,6 @@ class Call:
         for delivery in self.deliveries:
             if delivery.argument.shared:
                 shared += self._shared_versions(delivery)
-        if self._copies and self._copies.unfilled:
-            work = functools.partial(_after_filling, self._copies, work)
         run = Run(self, work)
         results = (
             run.all_lanes() if len(self.group.devices) == 1 else outside_checkpoint(run.all_lanes)
@@ -194,8 +186,3 @@ class Call:
                 return None
             nodes.add(node)
         return nodes
-
-
-def _after_filling(copies: Copies, work: Callable[[Lane], Any], lane: Lane) -> Any:
-    copies.fill(lane.index)
-    return work(lane)

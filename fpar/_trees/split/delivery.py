@@ -14,7 +14,6 @@ from fpar._transfer import are_constants_on_host
 from fpar._trees.leaves import are_dense_on_host, is_array, keep_subclass
 from fpar._trees.mapping import Tensors, distinct, tree_leaves
 from fpar._trees.split.argument import Argument
-from fpar._trees.split.copies import Copies
 from fpar._trees.structure import flatten
 
 
@@ -25,7 +24,6 @@ class Delivery:
         sizes: The rows for each lane of the group.
         lanes: The entry of resident leaves that belongs to each lane of the group.
         guard: Whether backward refuses copies whose source has changed.
-        copies: What copies the pieces of a plain batch for CPU lanes. Without it, a move does.
     """
 
     def __init__(
@@ -36,7 +34,6 @@ class Delivery:
         lanes: Sequence[int] | None = None,
         *,
         guard: bool = True,
-        copies: Copies | None = None,
     ) -> None:
         self.argument = argument
         self.leaves: dict[int, list[Any]] = {}
@@ -47,8 +44,7 @@ class Delivery:
             self.leaves[lane] = argument.leaves.copy()
         if argument.split:
             assert sizes is not None
-            if not (copies and group.on_host and self._deal_constants(sizes, copies)):
-                self._deal(group, sizes)
+            self._deal(group, sizes)
         if argument.copied:
             self._spread(group, argument.copied, True, guard)
         if argument.shared:
@@ -71,6 +67,8 @@ class Delivery:
 
     def _deal(self, group: Group, sizes: Sequence[int]) -> None:
         argument, caller = self.argument, self.argument.caller
+        if group.on_host and not argument.squeeze and self._deal_constants(sizes):
+            return
         found = [Tensors(piece, caller) for piece in argument.cut(sizes)]
         for lane, tensors in group.deal([piece.tensors for piece in found]).items():
             if argument.subclasses:
@@ -80,16 +78,16 @@ class Delivery:
                 items = argument.dims[position] == "items"
                 self.leaves[lane][position] = _own_items(leaf, caller) if items else leaf
 
-    def _deal_constants(self, sizes: Sequence[int], copies: Copies) -> bool:
+    def _deal_constants(self, sizes: Sequence[int]) -> bool:
         """Copy the usual batch to CPU lanes, and say if it was one. It needs no graph."""
         argument = self.argument
         columns = list(map(argument.leaves.__getitem__, argument.split))
         usual = are_dense_on_host(columns) and are_constants_on_host(columns)
-        if argument.squeeze or not usual or len(set(map(id, columns))) < len(columns):
+        if not usual or len(set(map(id, columns))) < len(columns):
             return False
         for position, column in zip(argument.split, columns):
             for lane, part in enumerate(column.split_with_sizes(sizes, argument.dims[position])):
-                self.leaves[lane][position] = copy = copies.make(lane, part)
+                self.leaves[lane][position] = copy = part.clone()
                 self.origins.append((lane, [part], [copy]))
         return True
 
