@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fpar._group import GradientSum
 from fpar._lanes.lane import Lane
-from fpar._torch.context import autocast_off, autocast_on, set_grad_mode
+from fpar._torch.context import autocast_off, set_grad_mode
 from fpar._torch.engine import backward_into
 from fpar._torch.graph import node_of, nodes_behind
 from fpar._torch.memory import are_writable
@@ -105,8 +105,7 @@ def detached_gradients(lane: Lane, tape: Tape, summed: GradientSum) -> None:
                 _accumulate(loss, piece.scale, leaves)
         tape.note(_scaled(loss.detach(), piece), detached(aux) if tape.has_aux else None)
         tape.last_loss = loss
-    if autocast_on():  # Its cache holds casts of these leaves, which nothing can use again.
-        torch.clear_autocast_cache()
+    torch.clear_autocast_cache()  # It holds casts of these leaves, which nothing can use again.
 
 
 def check_not_bypassed(loss: Tensor, params: list[Any], structure: Structure) -> None:

@@ -27,7 +27,7 @@ from fpar._lanes.lane import Lane
 from fpar._lanes.threads import host
 from fpar._shards import Shards
 from fpar._spans import watched
-from fpar._torch.context import autocast_off, autocast_on, set_grad_mode
+from fpar._torch.context import autocast_off, set_grad_mode
 from fpar._torch.engine import only_reverse_mode
 from fpar._torch.transforms import versions
 from fpar._trees.join import Rules, join
@@ -69,15 +69,15 @@ class HostStep:
 
         def work(lane: Lane) -> tuple[Tensor, Tensor, Any]:
             own, shard = leaves[i := lane.index], trees[i]
+            others = call.args[i] if rest else ()
             scale, lane.anchors = parts[i] if self.mean else 1.0, own[:1]
             set_grad_mode(True)
-            result = lane.invoke(self.fn, structure.build(own), shard, *(rest and call.args[i]))
+            result = lane.invoke(self.fn, structure.build(own), shard, *others)
             set_grad_mode(False)
             loss, aux = split_result(result, has_aux)
             with autocast_off():
                 summed.backward(lane, loss, scale, own)
-            if autocast_on():  # Its cache holds casts of these leaves.
-                torch.clear_autocast_cache()
+            torch.clear_autocast_cache()  # It may hold casts of these leaves.
             return loss, loss.detach() * scale, detached(aux) if has_aux else None
 
         with Call(group, arguments) as call:

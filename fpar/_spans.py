@@ -20,7 +20,10 @@ listeners: ContextVar[tuple[Listener, ...]] = ContextVar("fpar_listeners", defau
 
 
 class _Nothing:
-    """`nullcontext`, without its two calls in Python: a string's `format` takes any arguments."""
+    """`nullcontext`, without its two calls in Python.
+
+    This `format` takes any arguments, and gives a false value, so exceptions pass through.
+    """
 
     __enter__ = __exit__ = "".format
 

@@ -89,7 +89,7 @@ class Call:
         except BaseException as error:
             group.__exit__(type(error), error, error.__traceback__)
             raise
-        # For each lane, what its function is called with.
+        # For each lane, the tuple that its function is called with. One argument may be all of it.
         self.args: dict[int, Any]
         if self.arguments and self.arguments[0].fields:
             self.args = self.deliveries[0].trees
@@ -100,7 +100,10 @@ class Call:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
             if self.ledger is not None and self.ledger.entries:
-                self.ledger.commit(self.rows) if error is None else self.ledger.roll_back()
+                if error is None:
+                    self.ledger.commit(self.rows)
+                else:
+                    self.ledger.roll_back()
             elif error is None and not self.group.on_host:
                 self.group.writers([], [])  # Another process's lane may have used buffers.
         finally:

@@ -15,14 +15,18 @@ _LOOK = b"x"
 _Sign = ctypes.c_char * 2
 
 # A loop in Python would hold the GIL that the other thread needs, and OpenMP's own waits cannot be
-# interrupted. `lfind` over elements of no size is a bounded loop in C, here around `strcmp`.
+# interrupted. `lfind` over elements of no size is a bounded loop in C, which here ends once
+# `strcmp` finds that a sign says to look.
 _libc: Any = None
 if sys.platform == "linux" and os.environ.get("OMP_WAIT_POLICY", "").lower() != "passive":
     _libc = ctypes.CDLL(None)
 
 
 class Gate:
-    """It starts shut, opens once, and lets one thread through."""
+    """It starts shut, opens once, and lets one thread through.
+
+    The lock decides. The sign only tells a thread that spins when to stop.
+    """
 
     __slots__ = ("_lock", "_sign")
 
@@ -40,7 +44,12 @@ class Gate:
             _libc.lfind(self._sign, _LOOK, _BRIEF, _SAME_PLACE, _libc.strcmp)
 
     def wait(self, spin: bool, lingering: Gate | None = None) -> None:
-        """Return once it is open. Only a thread whose core no other lane needs should `spin`."""
+        """Return once it is open.
+
+        Args:
+            spin: Whether no other lane needs this thread's core.
+            lingering: A gate at which another thread may be waiting for this one to leave the GIL.
+        """
         self._sign.value = b""
         if lingering is not None:
             lingering._sign.value = _LOOK

@@ -51,8 +51,8 @@ class HostSum:
 
     Lanes are the leaves of a fixed binary tree. At each fork the second to arrive adds and goes
     on, so nobody waits, and timing cannot change the result. Small leaves are left to the caller,
-    since in a lane every op hands over the GIL. So is the first large one: backward reaches it
-    last, when one lane would add it alone while the caller could use every core.
+    since in a lane every op hands over the GIL. So is the first large one: backward usually reaches
+    it last, when one lane would add it alone while the caller could use every core.
     """
 
     def __init__(self, size: int) -> None:
@@ -73,7 +73,8 @@ class HostSum:
     def _backward_with_hooks(
         self, lane: int, loss: Tensor, scale: float, leaves: list[Tensor]
     ) -> None:
-        pending = set([i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE][1:])
+        large = [i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE]
+        pending = set(large[1:])
 
         def submit(i: int, leaf: Tensor) -> None:
             pending.remove(i)

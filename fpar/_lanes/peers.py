@@ -43,6 +43,8 @@ class ThreadPeers(Meeting):
         return self.meet(lane, header, value, lambda values: [values] * len(values))
 
     def sum(self, lane: Lane, header: Header, tensors: list[Tensor]) -> list[Tensor]:
+        # A lane with nothing to differentiate brings only its tensors. If any other brings an
+        # `_Arrival`, that meeting gives None to all, and they meet again with one each.
         if self._size > 1 and lane.call.group.on_host and are_constants_on_host(tensors):
             sums = self.meet(lane, header, tensors, _sum_constants)
             if sums is not None:
@@ -140,7 +142,7 @@ class _Collective(Linear):
         grad_enabled, dual = torch.is_grad_enabled(), with_tangent(columns)
         arrival = _Arrival(self, columns, place, grad_enabled, tracked, dual, graph)
         meet = lambda: self.peers.meet(lane, self.header, arrival, self._combine_all)
-        outputs, flags = meet() or meet()  # Again if some lanes came to `_sum_constants`.
+        outputs, flags = meet() or meet()  # See `ThreadPeers.sum`.
         if outputs is None:
             return apply_to_duals(self, columns, flags)
         return track(self, columns, outputs, flags) if flags else outputs

@@ -81,10 +81,6 @@ class Context:
             C._set_grad_enabled(grad)
 
 
-def autocast_on() -> bool:
-    return any(map(torch.is_autocast_enabled, _autocast_kinds()))
-
-
 def outside_checkpoint(fn: Callable[[], T]) -> T:
     """Call `fn` unseen by an enclosing `checkpoint`, which pairs tensors by the order of saving."""
     if not (autograd._top_saved_tensors_default_hooks(False) or C._len_torch_dispatch_stack()):

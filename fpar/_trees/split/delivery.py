@@ -79,7 +79,11 @@ class Delivery:
                 self.leaves[lane][position] = _own_items(leaf, caller) if items else leaf
 
     def _deal_constants(self, sizes: Sequence[int]) -> bool:
-        """Copy the usual batch to CPU lanes, and say if it was one. It needs no graph."""
+        """Copy the usual batch to CPU lanes, and say if it was one. It needs no graph.
+
+        Lanes could make large copies themselves, but a container may read its tensors as it is
+        built, and `fn` may write to the batch through a closure.
+        """
         argument = self.argument
         columns = list(map(argument.leaves.__getitem__, argument.split))
         usual = are_dense_on_host(columns) and are_constants_on_host(columns)
