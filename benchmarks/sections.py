@@ -82,6 +82,7 @@ SECTIONS = {
         "Ten times the size",
         ("leaves", "rows", "lanes"),
         {f"{factor}x": entry("calls.scaled", factor=factor) for factor in (1, 10)},
+        raised=("1x", "10x"),
     ),
     "processes": Section(
         "Training step on Gloo processes",
