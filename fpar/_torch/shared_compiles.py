@@ -43,9 +43,10 @@ def _patch(in_lane: Callable[[], bool]) -> None:
             result = _not_yet_cached[key] = original(self, frame, *args, **kwargs)
             return result
 
-    # To honour `disable(recursive=False)`, dynamo looks for the first frame outside that file.
-    name = "<fpar's addition to torch/_dynamo/convert_frame.py>"
-    on_cache_miss.__code__ = on_cache_miss.__code__.replace(co_filename=name)
+    # To honour `disable(recursive=False)`, dynamo looks for the first frame outside its own file.
+    # The lines are past that file's end, so that a traceback quotes none of them for these.
+    file = sys.modules[CatchErrorsWrapper.__module__].__file__ or ""
+    on_cache_miss.__code__ = on_cache_miss.__code__.replace(co_filename=file, co_firstlineno=10**5)
     CatchErrorsWrapper.__call__ = on_cache_miss  # type: ignore[method-assign]
 
     # In torch 2.11 a `fullgraph` call turns compiling off for the whole process, and then restores
