@@ -106,7 +106,7 @@ class HostSum:
     def result(self) -> list[Tensor | None]:
         sums, *others = self._small
         for part in others:
-            sums = add_all(sums, part)
+            sums = _add_all(sums, part)
         for i, grad in self._large.items():
             sums[i] = grad
         for rows in chain(*self._rows):
@@ -114,7 +114,7 @@ class HostSum:
         return sums
 
 
-def add_all(ours: list[Any], theirs: list[Any]) -> list[Tensor | None]:
+def _add_all(ours: list[Any], theirs: list[Any]) -> list[Tensor | None]:
     """The sums of two lanes' gradients, which are used up. None counts as zero."""
     if are_writable(ours) and _TENSOR.issuperset(map(type, theirs)):
         return list(map(Tensor.add_, ours, theirs))

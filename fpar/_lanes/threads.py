@@ -68,12 +68,6 @@ class Host(Threads):
     def __exit__(self, *_: object) -> None:
         pass
 
-    def lend(self, lane: int, tree: Any) -> Any:
-        return tree
-
-    def reclaim(self, lane: int, tree: Any) -> Any:
-        return tree
-
     def subset(self, lanes: Sequence[int]) -> Group:
         return host(self.caller, len(lanes))
 

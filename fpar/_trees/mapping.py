@@ -57,10 +57,9 @@ class Tensors:
         self._tree = tree
         if shallow := flatten_shallow(tree, caller, name):
             self._leaves, self._structure = shallow
-            self.tensors = distinct(self._leaves)
         else:
             self._leaves, _, self._structure = flatten(tree, caller, name)
-            self.tensors = distinct(only_tensors(self._leaves))
+        self.tensors = distinct(only_tensors(self._leaves))
 
     def replace(self, tensors: list[Tensor]) -> Any:
         """The tree around `tensors`. If they are the same ones, the very same tree."""
