@@ -25,6 +25,7 @@ from fpar._prefetch import prefetch
 from fpar._shards import Shards
 from fpar._training import grad_and_value
 from fpar._trees.mapping import tree_leaves, tree_map
+from fpar._whole_batch import whole_batch
 
 __all__ = [
     "Shards",
@@ -60,4 +61,5 @@ __all__ = [
     "trace",
     "tree_leaves",
     "tree_map",
+    "whole_batch",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from fpar._lanes.lane import Lane
 from fpar._replay import asks_the_map
+from fpar._torch.graph import backward_id
 from fpar._torch.here import here
 
 
@@ -38,6 +39,12 @@ def row_offset(axis_name: Hashable = None) -> int:
 
 def running_lane(caller: str, axis_name: Hashable, collective: bool = False) -> Lane:
     lane: Lane | None = here.lane
+    if lane is None and backward_id() >= 0:
+        raise RuntimeError(
+            f"{caller}: called outside a map, from a backward that runs after the map has "
+            "returned, so there are no lanes to meet. Use fpar.grad_and_value, which runs backward "
+            "inside the lanes."
+        )
     if lane is None:
         raise RuntimeError(
             f"{caller}: called outside a map. It works only in a function that spmd, pmap, "

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fpar._operands import Operands
-from fpar._replay import asks_the_map, replaying
+from fpar._replay import asks_the_map, has_all_rows, in_recomputations, replaying
 from fpar._torch import checkpoints, transforms
 from fpar._torch.compiling import eager, never_compiled
 from fpar._torch.here import here
+from fpar._torch.modules.labels import LOOSE_STATISTIC
 
 _STATISTICS, _AFFINE = ("running_mean", "running_var"), ("weight", "bias")
 _PARAMETERS: dict[Any, tuple[str, ...]] = {
@@ -55,10 +56,8 @@ class _Synchronised(TorchFunctionMode):
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and checkpoints.saving_is_hooked():
-            for recomputation in checkpoints.recomputations():
-                if recomputation not in self._outer:
-                    recomputation.contexts[sync_batch_norm] = sync_batch_norm
+        if not torch.compiler.is_compiling():
+            in_recomputations(sync_batch_norm, sync_batch_norm, self._outer)
         if func in _PARAMETERS:
             return _batch_norm(func, args, kwargs)
         return func(*args, **kwargs)
@@ -68,7 +67,7 @@ class _Synchronised(TorchFunctionMode):
 def _batch_norm(func: Any, args: Any, kwargs: Any) -> Tensor:
     names = _PARAMETERS[func]
     given = dict(zip(names, args)) | {name: kwargs[name] for name in names if name in kwargs}
-    if not given.pop("training") or (here.lane is None and not replaying()):
+    if not given.pop("training") or (here.lane is None and not replaying()) or has_all_rows():
         return func(*args, **kwargs)
     if checkpoints.in_reentrant_checkpoint():
         raise RuntimeError(
@@ -124,7 +123,7 @@ def _update(running: list[Tensor], batch: list[Tensor], momentum: float) -> None
     if here.lane is None:
         return  # A recomputation after the call, whose buffers have been merged already.
     # Lanes may share them, if they did not come through a Module's shell.
-    running = here.lane.adopt(running, [False, False], [True, True])
+    running = here.lane.state.copy_buffers(here.lane, running, [LOOSE_STATISTIC] * 2, [False] * 2)
     for buffer, value in zip(running, batch):
         value = buffer.detach().to(value.dtype).lerp(value, momentum)
         if transforms.is_batched(value):

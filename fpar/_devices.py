@@ -32,6 +32,10 @@ class JobDevices(Sequence[torch.device]):
     def group(self, caller: str, streams: Streams | None, arguments: Sequence[Any]) -> Any:
         """The `Group` that serves one call on these devices."""
 
+    def announce(self, caller: str, error: BaseException) -> None:
+        """Tell the other processes that a call has failed here before its group was entered."""
+        raise NotImplementedError
+
 
 def devices(kind: str | None = None, count: int | None = None) -> Sequence[torch.device]:
     """Every accelerator on this machine, or else one CPU lane for each core.

@@ -10,7 +10,9 @@ from torch import nn
 from fpar._torch.modules import call_on_shell
 
 
-def functional(module: nn.Module, method: str = "forward") -> Callable[..., Any]:
+def functional(
+    module: nn.Module, method: str | Callable[..., Any] = "forward"
+) -> Callable[..., Any]:
     """Return `f(params, *args, **kwargs)`, which runs `module` with `params` in place of its own.
 
     >>> f = fpar.functional(torch.nn.Linear(2, 1, bias=False))
@@ -21,16 +23,30 @@ def functional(module: nn.Module, method: str = "forward") -> Callable[..., Any]
     threads may share it. `params` maps names, as in `named_parameters()` and `named_buffers()`, to
     tensors; it may be a sequence of such dicts. What it leaves out is taken from `module`.
 
+    To change the Module for one call, pass a function. It gets a private replica of the Module:
+
+    >>> dropout = torch.nn.Dropout()
+    >>> fpar.functional(dropout, lambda m, x: m.eval()(x))({}, torch.ones(2)), dropout.training
+    (tensor([1., 1.]), True)
+
+    What the function assigns stays in the replica. What `forward` assigns, and what anything writes
+    into a tensor in place, reaches `module` as usual.
+
     Args:
         module: Read at each call, so a later `eval()` or a new layer takes effect.
-        method: The method to run, such as `"generate"`. `"forward"` runs the hooks too.
+        method: The name of the method to run, such as `"generate"`, where `"forward"` runs the
+            hooks too. Or a function, which is called as `method(replica, *args, **kwargs)`.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"functional: module must be an nn.Module, not {type(module).__name__}.")
-    if not isinstance(method, str):
-        raise TypeError(f"functional: method must be a name such as 'forward', not {method!r}.")
-    if not callable(getattr(module, method, None)):
-        raise ValueError(f"functional: {type(module).__name__} has no method {method!r}.")
+    if isinstance(method, str):
+        if not callable(getattr(module, method, None)):
+            raise ValueError(f"functional: {type(module).__name__} has no method {method!r}.")
+    elif not callable(method) or getattr(method, "__self__", None) is module:
+        raise TypeError(
+            "functional: method must be a name such as 'forward', or a function whose first "
+            f"argument is the Module, not {method!r:.60}."
+        )
 
     def call(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = params if isinstance(params, dict) else _merge(params)

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpar._group import GradientSum
+from fpar._lanes.gradients import add_reusing, discard_gradients, take_gradients
 from fpar._lanes.lane import Lane
+from fpar._reductions import accumulable
 from fpar._torch.context import autocast_off, set_grad_mode
 from fpar._torch.engine import backward_into
 from fpar._torch.graph import node_of, nodes_behind
 from fpar._torch.memory import are_writable
 from fpar._transfer import add, mute
-from fpar._trees.mapping import Tensors
+from fpar._trees.mapping import Tensors, only_tensors
 from fpar._trees.structure import Structure
 
 CALLER = "grad_and_value"
@@ -42,12 +46,20 @@ class Tape:
     tensors: list[Tensor]  # What `fn` gets for the tensors among the leaves.
     pieces: list[Piece]
     rest: Sequence[Any]
+    split: list[int]  # The positions among `tensors` of pieces, whose gradients are not summed.
 
-    loss: Any = None
+    loss: Any = None  # In at least single precision.
+    dtype: Any = None  # Of the loss that `fn` returned.
     last_loss: Any = None  # With its graph.
     aux: list[Any] = dataclasses.field(default_factory=list)
     grads: list[Tensor] = dataclasses.field(default_factory=list)
     used: list[bool] = dataclasses.field(default_factory=list)
+    own_grads: list[Tensor | None] = dataclasses.field(default_factory=list)  # Those of the pieces.
+
+    def replicated(self, values: list[Any]) -> list[Any]:
+        """Of one value for each of `tensors`, those that do not belong to pieces."""
+        split = set(self.split)
+        return [value for i, value in enumerate(values) if i not in split] if split else values
 
     def forward(self, lane: Lane, tensors: list[Tensor], piece: Piece) -> tuple[Tensor, Any]:
         """The piece's loss, not yet scaled, and its aux, with `tensors` as the parameters."""
@@ -55,10 +67,11 @@ class Tape:
         if len(tensors) != len(self.leaves):
             remaining = iter(tensors)
             leaves = [next(remaining) if isinstance(x, Tensor) else x for x in self.leaves]
-        lane.anchors = tensors[:1]
+        lane.differentiate(tensors, only_tensors(self.leaves))
         result = lane.invoke(self.fn, self.structure.build(leaves), piece.shard, *self.rest)
         lane.rows_done += piece.rows
         loss, aux = split_result(result, self.has_aux)
+        self.dtype = loss.dtype
         return (loss if piece.scale else mute([loss])[0]), aux
 
     def note(self, loss: Tensor, aux: Any) -> None:
@@ -94,15 +107,20 @@ def fresh_leaves(tensors: list[Tensor]) -> list[Tensor]:
 
 def detached_gradients(lane: Lane, tape: Tape, summed: GradientSum) -> None:
     leaves = tape.tensors
+    earlier: list[Tensor | None] = []  # The sums over the micro-batches so far.
     for piece in tape.pieces:
         set_grad_mode(True)  # The lane restores it if `fn` raises.
         loss, aux = tape.forward(lane, leaves, piece)
         set_grad_mode(False)
+        discard_gradients(leaves)
         with autocast_off():
             if piece is tape.pieces[-1]:
-                summed.backward(lane, loss, piece.scale, leaves)
+                _put_back(earlier, leaves)
+                own = [leaves[i] for i in tape.split]
+                summed.backward(lane, loss, piece.scale, tape.replicated(leaves), own)
+                tape.own_grads = take_gradients(own)
             else:
-                _accumulate(loss, piece.scale, leaves)
+                _accumulate(earlier, loss, piece.scale, leaves)
         tape.note(_scaled(loss.detach(), piece), detached(aux) if tape.has_aux else None)
         tape.last_loss = loss
     torch.clear_autocast_cache()  # It holds casts of these leaves, which nothing can use again.
@@ -125,15 +143,20 @@ def transformed_gradients(lane: Lane, tape: Tape) -> None:
     tape.used = [False] * len(tensors)
     for piece in tape.pieces:
         grads = _transformed(lane, tape, tensors, piece)
-        tape.grads = list(map(add, tape.grads, grads)) if tape.grads else grads
+        tape.grads = list(map(add, map(accumulable, tape.grads), grads)) if tape.grads else grads
+    tape.grads = [grad.to(tensor.dtype) for grad, tensor in zip(tape.grads, tensors)]
+    tape.own_grads = [tape.grads[i] if tape.used[i] else None for i in tape.split]
 
 
 def _transformed(lane: Lane, tape: Tape, tensors: list[Tensor], piece: Piece) -> list[Tensor]:
     found: list[Tensors] = []
 
     def forward(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        loss, aux = tape.forward(lane, tensors, piece)
-        reached = set(nodes_behind([loss])) if piece.scale else set()
+        # A Module's write changes the tensor that `fn` gets, and `vjp` needs its own unchanged.
+        aliases = [t.view_as(t) if t.layout == torch.strided else t.clone() for t in tensors]
+        loss, aux = tape.forward(lane, aliases, piece)
+        # A lane of weight 0 gets gradients too, if the others use what it sent them.
+        reached = set(nodes_behind([loss])) if piece.scale or lane.collectives else set()
         tape.used = [used or node_of(t) in reached for used, t in zip(tape.used, tensors)]
         found.append(Tensors(aux, CALLER, "aux"))  # torch.func passes only tensors.
         return _scaled(loss, piece), found[0].tensors
@@ -145,14 +168,34 @@ def _transformed(lane: Lane, tape: Tape, tensors: list[Tensor], piece: Piece) ->
 
 
 def _scaled(loss: Tensor, piece: Piece) -> Tensor:
+    loss = accumulable(loss)
     return loss if piece.scale in (0, 1) else loss * piece.scale
 
 
-def _accumulate(loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
-    backward_into(leaves, loss, scale)
-    for leaf in leaves:  # The next backward adds to each in place.
-        if leaf.grad is not None and not leaf.grad.is_sparse and not are_writable([leaf.grad]):
-            leaf.grad = leaf.grad.clone()
+def _accumulate(
+    sums: list[Tensor | None], loss: Tensor, scale: float, leaves: list[Tensor]
+) -> None:
+    """Add the gradients of `scale * loss` to `sums`, which are in at least single precision."""
+    sums += [None] * (len(leaves) - len(sums))
+
+    def take(i: int, leaf: Tensor) -> None:  # During backward, so that each is freed at once.
+        if (grad := take_gradients([leaf])[0]) is not None:
+            total = sums[i]
+            sums[i] = accumulable(grad) if total is None else add_reusing(total, accumulable(grad))
+
+    with contextlib.ExitStack() as hooks:
+        for i, leaf in enumerate(leaves):
+            hooks.enter_context(leaf.register_post_accumulate_grad_hook(partial(take, i)))
+        backward_into(leaves, loss, scale)
+
+
+def _put_back(sums: list[Tensor | None], leaves: list[Tensor]) -> None:
+    """Move the sums to the leaves, where the last backward will add to each in place."""
+    while sums:
+        leaf, total = leaves[len(sums) - 1], sums.pop()
+        if total is not None:
+            total = total.to(leaf.dtype)
+            leaf.grad = total if total.is_sparse or are_writable([total]) else total.clone()
 
 
 def _describe(value: Any) -> str:

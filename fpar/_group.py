@@ -60,8 +60,18 @@ class Peers(Protocol):
 class GradientSum(Protocol):
     """Adds up the lanes' gradients for one training step, perhaps while backward still runs."""
 
-    def backward(self, lane: Any, loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
-        """Run the lane's last backward, of `scale * loss`. Earlier ones left theirs in `leaves`."""
+    def backward(
+        self,
+        lane: Any,
+        loss: Tensor,
+        scale: float,
+        leaves: list[Tensor],
+        own: Sequence[Tensor] = (),
+    ) -> None:
+        """Run the lane's last backward, of `scale * loss`. Earlier ones left theirs in `leaves`.
+
+        The gradients of the lane's `own` leaves are not summed, and stay in their `.grad`.
+        """
 
     def result(self) -> list[Tensor | None]:
         """The whole gradient of each leaf, on the home device; None where no lane had one."""
@@ -75,6 +85,7 @@ class Group(ABC):
     places: dict[int, Place]
     home: torch.device  # Where whole results go by default.
     host_lanes = 0  # How many lanes share this process's cores.
+    spans_job = False  # Whether the lanes are the processes of a job.
     on_host = False  # Whether that is all of them, so that there is no stream and nothing to send.
 
     def __enter__(self) -> Self:
@@ -129,9 +140,9 @@ class Group(ABC):
         """`share` for trees that are to be joined. Subtrees to `"keep"` are not shared."""
         return self.share(trees)
 
-    def writers(self, buffers: list[Tensor], lanes: list[list[int]]) -> list[list[int]]:
-        """For each buffer, all the lanes that have updated a copy, given those in this process."""
-        return lanes
+    def any_lane_has_state(self, here: bool) -> bool:
+        """Whether a lane has copies of a Module's tensors, given whether this process's has."""
+        return here
 
     @abstractmethod
     def subset(self, lanes: Sequence[int]) -> Group:

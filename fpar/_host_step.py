@@ -22,9 +22,10 @@ from fpar._devices import CPU
 from fpar._devices import devices as default_devices
 from fpar._gradients import CALLER, check_not_bypassed, detached, fresh_leaves, split_result
 from fpar._lanes.call import Call
-from fpar._lanes.gradients import HostSum
+from fpar._lanes.gradients import HostSum, discard_gradients
 from fpar._lanes.lane import Lane
 from fpar._lanes.threads import host
+from fpar._reductions import accumulable
 from fpar._shards import Shards
 from fpar._spans import watched
 from fpar._torch.context import autocast_off, set_grad_mode
@@ -70,23 +71,26 @@ class HostStep:
         def work(lane: Lane) -> tuple[Tensor, Tensor, Any]:
             own, shard = leaves[i := lane.index], trees[i]
             others = call.args[i] if rest else ()
-            scale, lane.anchors = parts[i] if self.mean else 1.0, own[:1]
+            scale = parts[i] if self.mean else 1.0
+            lane.differentiate(own, tensors)
             set_grad_mode(True)
             result = lane.invoke(self.fn, structure.build(own), shard, *others)
             set_grad_mode(False)
             loss, aux = split_result(result, has_aux)
+            discard_gradients(own)
             with autocast_off():
                 summed.backward(lane, loss, scale, own)
             torch.clear_autocast_cache()  # It may hold casts of these leaves.
-            return loss, loss.detach() * scale, detached(aux) if has_aux else None
+            return loss, accumulable(loss.detach()) * scale, detached(aux) if has_aux else None
 
         with Call(group, arguments) as call:
+            call.sums_losses = not self.mean
             call.note_batch(sizes, _Dealt(tensors, pieces, shards, trees))
             before = versions(tensors)
             losses, terms, auxes = zip(*call.run(work).values())
             if (after := versions(tensors)) != before:
                 call.check_writes(structure, range(len(tensors)), tensors, before, after)
-            value, grads = functools.reduce(torch.add, terms), summed.result()
+            value, grads = functools.reduce(torch.add, terms).to(losses[0].dtype), summed.result()
             if not PLAIN_TENSORS.issuperset(map(type, grads)):
                 grads = self._fill(grads, tensors, structure, losses[0])
             if self.aux_dims is not None:
@@ -108,12 +112,15 @@ class _Dealt(NamedTuple):
     """See `Delivered`."""
 
     params: list[Tensor]
-    pieces: list[tuple[Tensor, ...]]
+    rows: list[tuple[Tensor, ...]]
     shards: list[list[Tensor]]
     trees: list[Any]
 
     def given(self, lane: int) -> Iterable[tuple[Tensor, Tensor | None]]:
-        return chain(zip(self.params, self.params), zip(self.shards[lane], self.pieces[lane]))
+        return chain(zip(self.params, self.params), zip(self.shards[lane], self.rows[lane]))
+
+    def pieces(self) -> Iterable[Tensor]:
+        return chain(*self.rows)
 
 
 def _open(tree: Any, name: str) -> tuple[list[Any], Structure]:

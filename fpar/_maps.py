@@ -13,7 +13,7 @@ from fpar._devices import CPU, DeviceLike, Devices, Streams, resolve_device, res
 from fpar._devices import devices as default_devices
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane
-from fpar._lanes.threads import open_group
+from fpar._lanes.threads import Preparing, open_group
 from fpar._moves import Sizes
 from fpar._shards import Shards
 from fpar._spans import span
@@ -49,24 +49,25 @@ def parallel_apply(
         streams: A stream for each lane to run on.
     """
     caller = "parallel_apply"
-    argument = Argument(args, caller, "args", fields=True)
     each = isinstance(fn, (Sequence, torch.nn.ModuleList))
     if devices is None and isinstance(fn, Shards):
         devices = fn.devices
-    group = open_group(caller, devices, streams, [argument])
-    functions: Any = fn if each else [fn] * len(group.devices)
-    if len(functions) != len(group.devices):
-        raise ValueError(
-            f"{caller}: there are {len(functions)} functions for {len(group.devices)} devices. "
-            "Pass one function, or one for each device."
-        )
-    for lane in group.places:
-        check_function(functions[lane], caller, modules=each)
+    with Preparing(caller, devices, args):
+        argument = Argument(args, caller, "args", fields=True)
+        group = open_group(caller, devices, streams, [argument])
+        functions: Any = fn if each else [fn] * len(group.devices)
+        if len(functions) != len(group.devices):
+            raise ValueError(
+                f"{caller}: there are {len(functions)} functions for {len(group.devices)} devices. "
+                "Pass one function, or one for each device."
+            )
+        for lane in group.places:
+            check_function(functions[lane], caller, modules=each)
+        call = Call(group, [argument])
 
     def work(lane: Lane) -> Any:
         return lane.invoke(functions[lane.index], *call.args[lane.index])
 
-    call = Call(group, [argument])
     with span("call", caller), call:
         results = call.run(work)
         return join(group, results, "output", Rules(_KEEP), group.home)
@@ -113,14 +114,15 @@ def data_parallel(
         streams: A stream for each lane to run on.
     """
     caller = "data_parallel"
-    check_function(fn, caller)
-    check_weight(weight, caller)
-    rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad, stack_scalars=False)
-    dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
-    batch = Argument(inputs, caller, "inputs", dims, copy=True)
-    arguments = [Argument(params, caller, "params"), batch]
-    group = open_group(caller, devices, streams, arguments)
-    call = Call(group, arguments, batch, sizes, skip_idle=True)
+    with Preparing(caller, devices, params, inputs):
+        check_function(fn, caller)
+        check_weight(weight, caller)
+        rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad, stack_scalars=False)
+        dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
+        batch = Argument(inputs, caller, "inputs", dims, copy=True)
+        arguments = [Argument(params, caller, "params"), batch]
+        group = open_group(caller, devices, streams, arguments)
+        call = Call(group, arguments, batch, sizes, skip_idle=True)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
     return _map(call, fn, rules, weigh_args, output_device)
 
@@ -144,7 +146,8 @@ def spmd(
     >>> normalize(torch.tensor([1.0, 3.0, 4.0]))
     tensor([0.1250, 0.3750, 0.5000])
 
-    Shards keep their rank, may be uneven or empty, and 0-d outputs are stacked.
+    Shards keep their rank, may be uneven or empty, and 0-d outputs are stacked. Keyword arguments
+    go to every lane unsplit.
 
     Args:
         fn: Called in each lane with its part of each argument. It must not write to an argument
@@ -166,13 +169,15 @@ def spmd(
     rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad)
 
     @eager
-    def mapped(*args: Any) -> Any:
-        argument = Argument(args, caller, "args", dims, fields=True)
-        group = open_group(caller, devices, streams, [argument])
-        call = Call(group, [argument], argument, sizes, axis_name=axis_name)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        with Preparing(caller, devices, args, kwargs):
+            argument = Argument(args, caller, "args", dims, fields=True)
+            arguments, keywords = with_keywords([argument], kwargs)
+            group = open_group(caller, devices, streams, arguments)
+            call = Call(group, arguments, argument, sizes, axis_name=axis_name, keywords=keywords)
         return _map(call, fn, rules, weight, output_device)
 
-    return mapped
+    return named_after(fn, mapped)
 
 
 def pmap(
@@ -191,7 +196,8 @@ def pmap(
             [-0.5000,  0.5000]])
 
     Args:
-        fn: Called in each lane with the mapped dimension removed.
+        fn: Called in each lane with the mapped dimension removed. Keyword arguments go to every
+            lane as they are.
         axis_name: A name that collectives in `fn` may refer to.
         devices: By default those of any `Shards`, or else one for each entry: the first of the
             accelerators, or that many CPU lanes.
@@ -206,20 +212,23 @@ def pmap(
     rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), new_dim=True)
 
     @eager
-    def mapped(*args: Any) -> Any:
-        argument = Argument(args, caller, "args", dims, fields=True, squeeze=True)
-        group = open_group(caller, devices or _one_each(argument), streams, [argument])
-        count = len(group.devices)
-        if argument.rows not in (None, count):
-            raise ValueError(
-                f"{caller}: {argument.path(argument.split[0])} has {argument.rows} entries along "
-                f"its mapped dimension, but there are {count} devices. Reshape it, or use spmd."
-            )
-        batch, sizes = (argument, [1] * count) if argument.split else (None, None)
-        call = Call(group, [argument], batch, sizes, axis_name=axis_name)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        with Preparing(caller, devices, args, kwargs):
+            argument = Argument(args, caller, "args", dims, fields=True, squeeze=True)
+            arguments, keywords = with_keywords([argument], kwargs)
+            group = open_group(caller, devices or _one_each(arguments), streams, arguments)
+            count = len(group.devices)
+            if argument.rows not in (None, count):
+                raise ValueError(
+                    f"{caller}: {argument.path(argument.split[0])} has {argument.rows} entries "
+                    f"along its mapped dimension, but there are {count} devices. Reshape it, or "
+                    "use spmd."
+                )
+            batch, sizes = (argument, [1] * count) if argument.split else (None, None)
+            call = Call(group, arguments, batch, sizes, axis_name=axis_name, keywords=keywords)
         return _map(call, fn, rules, None, None)
 
-    return mapped
+    return named_after(fn, mapped)
 
 
 def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_device: Any) -> Any:
@@ -230,10 +239,13 @@ def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_d
 
     with span("call", group.caller), call:
         weights = None
+        group.expect("whether weight is given", weight is not None)
         if weight is not None:  # Before `fn`, which may write to its shard.
-            pieces = {lane: [args] for lane, args in call.args.items()}
-            weights = [value for (value,) in weigh(group, weight, pieces)]
-        results = call.run(lambda lane: lane.invoke(fn, *call.args[lane.index]))
+            bound = lambda lane: call.with_keywords(weight, lane)(*call.args[lane])
+            weights = [value for (value,) in weigh(group, bound, {i: [[i]] for i in call.args})]
+        results = call.run(
+            lambda lane: lane.invoke(call.with_keywords(fn, lane.index), *call.args[lane.index])
+        )
         if (dims := rules.dims.value) != "keep":
             rules = rules._replace(shares=functools.partial(_lane_shares, call, rules, weights))
             if is_single(dims) or "keep" not in flatten(dims, "", "")[0]:
@@ -250,14 +262,31 @@ def _lane_shares(call: Call, rules: Rules, weights: list[float] | None) -> list[
     return shares(weights, rows, [1] * len(call.group.devices))
 
 
-def _one_each(argument: Argument) -> Sequence[torch.device] | None:
+def _one_each(arguments: list[Argument]) -> Sequence[torch.device] | None:
     """A default device for each entry of pmap's mapped dimension."""
-    if argument.resident or not argument.rows:
+    argument = arguments[0]
+    if any(other.resident for other in arguments) or not argument.rows:
         return None
     found = default_devices()
     if type(found) is not tuple:
         return found
     return default_devices("cpu", argument.rows) if found[0] is CPU else found[: argument.rows]
+
+
+def with_keywords(
+    arguments: list[Argument], kwargs: dict[str, Any]
+) -> tuple[list[Argument], Argument | None]:
+    """The arguments, followed by one for the keywords if there are any. Those are never split."""
+    if not kwargs:
+        return arguments, None
+    keywords = Argument(kwargs, arguments[0].caller, "kwargs")
+    return [*arguments, keywords], keywords
+
+
+def named_after(fn: Callable[..., Any], mapped: Callable[..., Any]) -> Callable[..., Any]:
+    """`mapped`, with the name and docstring of `fn`."""
+    # Without its `__dict__`, by which the compiler would take `mapped` for a compiled `fn`.
+    return functools.update_wrapper(mapped, fn, updated=())
 
 
 def check_function(fn: Any, caller: str, modules: bool = False) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fpar._devices import CPU, DeviceLike, Devices, Streams, resolve_device
 from fpar._group import Group
-from fpar._lanes.threads import open_group
+from fpar._lanes.threads import Preparing, open_group
 from fpar._reductions import check_op
 from fpar._shards import Shards, entries, make_shards
 from fpar._spans import span
@@ -51,9 +51,11 @@ def scatter(
             default they are balanced, and some may be 0.
         streams: A stream for each device to copy on.
     """
-    dims = check_dims(dim, "scatter", "dim", (None, "items"))
-    argument = Argument(tree, "scatter", "tree", dims, copy=True)
-    with open_group("scatter", devices, streams, [argument]) as group:
+    with Preparing("scatter", devices, tree):
+        dims = check_dims(dim, "scatter", "dim", (None, "items"))
+        argument = Argument(tree, "scatter", "tree", dims, copy=True)
+        group = open_group("scatter", devices, streams, [argument])
+    with group:
         return _distribute(argument, group, plan_sizes(argument, group, sizes, strict=False))
 
 
@@ -82,9 +84,11 @@ def replicate(
             the originals do.
         streams: A stream for each device to copy on.
     """
-    argument = Argument(tree, "replicate", "tree", copy=True)
-    _check_copyable(argument)
-    with open_group("replicate", devices, streams, [argument]) as group:
+    with Preparing("replicate", devices, tree):
+        argument = Argument(tree, "replicate", "tree", copy=True)
+        _check_copyable(argument)
+        group = open_group("replicate", devices, streams, [argument])
+    with group:
         if not detach:
             return _distribute(argument, group)
         originals = list(argument.leaves)
@@ -173,7 +177,7 @@ def _distribute(
             for position in trainable:
                 leaves[position].requires_grad_()
         trees = {lane: group.reclaim(lane, tree) for lane, tree in delivery.trees.items()}
-    return make_shards(trees, group.devices)
+    return make_shards(trees, group.devices, argument.layout(sizes))
 
 
 def _bring_home(

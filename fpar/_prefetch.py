@@ -130,8 +130,10 @@ def _send(batch: Any, devices: Sequence[torch.device], dims: Prefix, sizes: Any)
         for place in places.values():  # A group waits for the current streams, and they for it.
             stack.enter_context(streams.on(place))
         group = stack.enter_context(open_group(_CALLER, devices, lane_streams, [argument]))
-        trees = Delivery(argument, group, plan_sizes(argument, group, sizes, strict=False)).trees
-    shards = make_shards({i: _with_own_arrays(tree) for i, tree in trees.items()}, group.devices)
+        rows = plan_sizes(argument, group, sizes, strict=False)
+        trees = Delivery(argument, group, rows).trees
+    trees = {i: _with_own_arrays(tree) for i, tree in trees.items()}
+    shards = make_shards(trees, group.devices, argument.layout(rows))
     return _Sent(shards, {p.device: streams.Mark(p) for p in places.values() if p.stream})
 
 

@@ -22,6 +22,7 @@ COMBINE: dict[Any, Callable[[Any, Any], Any]] = {
     "or": operator.or_,
     "xor": operator.xor,
 }
+HALVES = (torch.float16, torch.bfloat16)
 OPS = ("sum", "mean", *COMBINE)
 
 
@@ -41,6 +42,11 @@ def widened(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.float16:
         return tensor.float()
     return tensor if is_inexact(tensor) else tensor.long()
+
+
+def accumulable(tensor: Tensor) -> Tensor:
+    """In at least single precision. A long sum in half precision stops growing."""
+    return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def mean_from_sum(total: Tensor, count: int, like: Tensor) -> Tensor:

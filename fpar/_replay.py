@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -30,6 +32,8 @@ class _Playing(threading.local):
 
 
 _playing = _Playing()
+# The lane that has all rows, and the checkpoints that were open before it had.
+_all_rows: ContextVar[tuple[Any, list[Any]] | None] = ContextVar("fpar_all_rows", default=None)
 
 
 class _Tape:
@@ -40,16 +44,45 @@ class _Tape:
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
-        before = _playing.lane, _playing.answers
+        before = _playing.lane, _playing.answers, here.replaying
         _playing.lane, _playing.answers = here.lane, iter(self.answers[min(self.answers)])
+        here.replaying = True
         try:
             yield
         finally:
-            _playing.lane, _playing.answers = before
+            _playing.lane, _playing.answers, here.replaying = before
 
 
 def replaying() -> bool:
     return _playing.answers is not None and _playing.lane is here.lane
+
+
+def in_recomputations(
+    key: Hashable, context: Callable[[], AbstractContextManager[Any]], skipped: Container[Any]
+) -> None:
+    """Have the checkpoints that enclose this point enter `context` when they recompute."""
+    if checkpoints.saving_is_hooked():
+        for recomputation in checkpoints.recomputations():
+            if recomputation not in skipped:
+                recomputation.contexts[key] = context
+
+
+@contextlib.contextmanager
+def with_all_rows() -> Iterator[None]:
+    """Mark code that has the rows of all lanes, as a layer under `whole_batch` does."""
+    token = _all_rows.set((here.lane, checkpoints.recomputations()))
+    try:
+        yield
+    finally:
+        _all_rows.reset(token)
+
+
+def has_all_rows() -> bool:
+    """Whether this code is inside `with_all_rows`. A recomputation will get the same answer."""
+    if (mark := _all_rows.get()) is None or mark[0] is not here.lane:
+        return False
+    in_recomputations(with_all_rows, with_all_rows, mark[1])
+    return True
 
 
 def asks_the_map(fn: Callable[P, T]) -> Callable[P, T]:

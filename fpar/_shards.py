@@ -11,7 +11,9 @@ import torch
 
 from fpar._devices import CPU, MAX_LANES, Devices, JobDevices, parse_device
 from fpar._display import shards as display
+from fpar._layout import Layout
 from fpar._torch import pytree
+from fpar._torch.optimizers import called_by_optimizer
 from fpar._trees.structure import flatten
 
 T = TypeVar("T")
@@ -31,29 +33,39 @@ class Shards(Sequence[T]):
     `map_location` changes its devices too. It displays shapes and sizes but no tensor's values, so
     that it waits for no device; `2|1` is a length that differs from lane to lane.
 
+    `Shards` from `scatter` and `replicate` remember their *layout*: which leaves are pieces of one
+    tensor, and which are replicas. `grad_and_value` needs that to give the right gradients.
+    `tree_map` keeps it for the leaves whose shapes it keeps. Other `Shards` have none.
+
     Args:
         values: One tree for each device, already on it. They need not be alike.
         devices: The devices, which may repeat.
+        like: `Shards` whose layout to take. Each tensor must have the path and shape of one there.
     """
 
     __module__ = "fpar"  # Pickles name the class by this.
-    __slots__ = ("_devices", "_values")
+    __slots__ = ("_devices", "_layout", "_values")
     _devices: Sequence[torch.device]
+    _layout: Layout | None
     _values: dict[int, T]  # By lane. In a job of several processes, only this one's.
 
-    def __init__(self, values: Iterable[T], devices: Devices) -> None:
+    def __init__(
+        self, values: Iterable[T], devices: Devices, *, like: Shards[Any] | None = None
+    ) -> None:
         if isinstance(values, (Mapping, str)) or not isinstance(values, Iterable):
             raise TypeError(f"Shards: values must be a list, not a {type(values).__name__}.")
         if isinstance(devices, str) or not isinstance(devices, Iterable):
             raise TypeError(f"Shards: devices must be a list of devices, not {devices!r:.60}.")
         self._devices = devices if isinstance(devices, JobDevices) else _parsed(devices)
-        values = list(values)
+        # In a job, Shards can be indexed only by this process's lane.
+        values = values if isinstance(values, Shards) else list(values)
         if len(values) != len(self._devices):
             raise ValueError(
                 f"Shards: there are {len(values)} values for {len(self._devices)} devices. "
                 "Pass one value for each device."
             )
         self._values = {lane: values[lane] for lane in _local(self._devices)}
+        self._layout = None if like is None else _layout_to_take(like, self)
 
     @property
     def devices(self) -> Sequence[torch.device]:
@@ -64,6 +76,11 @@ class Shards(Sequence[T]):
         return len(self._devices)
 
     def __iter__(self) -> Iterator[T]:
+        if called_by_optimizer() and not all(map(_suits_optimizer, self._values.values())):
+            raise TypeError(
+                "An optimizer takes tensors, but it was given Shards, whose entries are trees. "
+                "Pass fpar.tree_leaves(shards)."
+            )
         return map(self.__getitem__, range(len(self._devices)))
 
     @overload
@@ -95,16 +112,27 @@ class Shards(Sequence[T]):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Shards[T]:
-        return make_shards(copy.deepcopy(self._values, memo), self._devices)
+        return make_shards(copy.deepcopy(self._values, memo), self._devices, self._layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The stored format, which every later release must open: a call of the constructor, then
-        # one of each lane's own tensors, to show where `map_location` has taken that lane.
+        # The stored formats, which every later release must open. Both begin with a call of the
+        # constructor. In format 1 the state is a list with one of each lane's own tensors, to show
+        # where `map_location` has taken that lane. Format 2 adds the layout.
         values = list(self)
-        witnesses = list(map(_tensor_on, self._devices, values))
-        return Shards, (values, [str(device) for device in self._devices]), witnesses
+        state: Any = list(map(_tensor_on, self._devices, values))
+        if self._layout is not None:
+            state = {"format": 2, "witnesses": state, "layout": self._layout.to_plain()}
+        return Shards, (values, [str(device) for device in self._devices]), state
 
-    def __setstate__(self, witnesses: Sequence[torch.Tensor | None]) -> None:
+    def __setstate__(self, state: Any) -> None:
+        witnesses = state
+        if isinstance(state, dict):
+            if state["format"] != 2:
+                raise ValueError(
+                    f"Shards: these were stored in format {state['format']}, by a later release. "
+                    "Upgrade fpar."
+                )
+            witnesses, self._layout = state["witnesses"], Layout.from_plain(state["layout"])
         self._devices = tuple(
             device if tensor is None else CPU if tensor.is_cpu else tensor.device
             for device, tensor in zip(self._devices, witnesses, strict=True)
@@ -117,16 +145,49 @@ class Shards(Sequence[T]):
         return display.as_html(self._values, self._devices)
 
 
-def make_shards(values: dict[int, T], devices: Sequence[torch.device]) -> Shards[T]:
+def make_shards(
+    values: dict[int, T], devices: Sequence[torch.device], layout: Layout | None = None
+) -> Shards[T]:
     """Shards of this process's `values`, by lane, with no checks."""
     shards: Shards[T] = Shards.__new__(Shards)
-    shards._values, shards._devices = values, devices
+    shards._values, shards._devices, shards._layout = values, devices, layout
     return shards
 
 
 def entries(shards: Shards[T]) -> dict[int, T]:
     """The values that this process has, by lane."""
     return shards._values
+
+
+def layout_of(shards: Shards[Any]) -> Layout | None:
+    return shards._layout
+
+
+def _layout_to_take(like: Any, shards: Shards[Any]) -> Layout | None:
+    if not isinstance(like, Shards):
+        raise TypeError(f"Shards: like must be Shards, not a {type(like).__name__}.")
+    if len(like) != len(shards):
+        raise ValueError(
+            f"Shards: like has {len(like)} entries, but there are {len(shards)} devices. To change "
+            "their number, gather the values and scatter them again."
+        )
+    if (layout := like._layout) is None:
+        return None
+    had = layout.describe(like._values)
+    for path, leaf in layout.describe(shards._values).items():
+        if leaf is None and had.get(path, True):
+            raise ValueError(
+                f"Shards: values[i]{path} does not have the shapes of a tensor at the same path in "
+                "like, so it cannot take that layout. Pass like= Shards of the same form."
+            )
+    return layout
+
+
+def _suits_optimizer(entry: Any) -> bool:
+    """Whether an entry is a tensor, a named one, or a parameter group."""
+    if isinstance(entry, tuple):
+        return len(entry) == 2 and isinstance(entry[0], str)
+    return isinstance(entry, torch.Tensor) or (isinstance(entry, dict) and "params" in entry)
 
 
 def _local(devices: Sequence[torch.device]) -> Sequence[int]:
@@ -159,9 +220,29 @@ def _indexed(device: torch.device) -> torch.device:
     return torch.device(device.type, torch.accelerator.current_device_index())
 
 
+class _Context:
+    """What the pytree registry keeps of `Shards`. Two are alike whatever their layouts."""
+
+    def __init__(self, devices: Sequence[torch.device], layout: Layout | None) -> None:
+        self.devices, self.layout = devices, layout
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Context) and self.devices == other.devices
+
+    def __hash__(self) -> int:
+        return hash(self.devices)
+
+    def __repr__(self) -> str:
+        return repr(self.devices)
+
+
+def _unflatten(values: Iterable[Any], context: _Context) -> Shards[Any]:
+    return make_shards(dict(zip(_local(context.devices), values)), context.devices, context.layout)
+
+
 pytree.register(
     Shards,
-    lambda shards: (list(entries(shards).values()), shards.devices),
-    lambda values, devices: make_shards(dict(zip(_local(devices), values)), devices),
+    lambda shards: (list(entries(shards).values()), _Context(shards.devices, layout_of(shards))),
+    _unflatten,
 )
 torch.serialization.add_safe_globals([Shards])

@@ -125,7 +125,15 @@ class Mark:
         assert place.stream is not None
         with _for_events(place):
             self._events = [place.stream.record_event()]
-        weakref.finalize(self, _free, self._events, place)
+        self._place = place
+        weakref.finalize(self, _free, self._events, place).atexit = False
+
+    def is_reached(self, wait: bool = False) -> bool:
+        """Whether the marked work has finished. The host waits for that only if told to."""
+        with _for_events(self._place):
+            if wait:
+                self._events[0].synchronize()
+            return self._events[0].query()
 
     def precede(self, waiter: Place) -> None:
         """Order later work in `waiter`, on the same device, after the marked work."""

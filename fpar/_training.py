@@ -26,10 +26,11 @@ from fpar._group import Group
 from fpar._host_step import HostStep
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane
-from fpar._lanes.threads import Threads, open_group
-from fpar._maps import IN_WORDS, OUT_WORDS, check_function
+from fpar._lanes.threads import Preparing, Threads, open_group
+from fpar._maps import IN_WORDS, OUT_WORDS, check_function, named_after, with_keywords
 from fpar._moves import Sizes
-from fpar._shards import Shards, make_shards
+from fpar._replicas import ReplicaCheck
+from fpar._shards import entries, layout_of, make_shards
 from fpar._spans import span
 from fpar._torch import transforms
 from fpar._torch.compiling import eager
@@ -65,12 +66,14 @@ def grad_and_value(
     >>> step(torch.tensor(2.0), torch.arange(5.0))
     (tensor(2.), tensor(4.))
 
-    Gradients sit where `params` do, and resident `params` get the whole gradient on every device.
+    Gradients sit where `params` do, and have their layout: each replica from `replicate` gets the
+    whole gradient, and each piece from `scatter` gets its own piece of it.
     Results are detached, unless `create_graph` is set or a `torch.func` transform is active.
 
     Args:
-        fn: Called as `fn(params, shard, *rest)`, and returns the loss of its rows. `rest` is for
-            frozen weights, buffers and constants: replicated, and never differentiated.
+        fn: Called as `fn(params, shard, *rest, **kwargs)`, and returns the loss of its rows. `rest`
+            and keywords are for frozen weights, buffers and constants: every lane gets all of them,
+            and they are never differentiated.
         devices: By default those of any `Shards`, or else `fpar.devices()`.
         has_aux: `fn` returns `(loss, aux)`, and the result is `(grads, (loss, aux))`.
         reduction: Whether the loss is a `"mean"` or a `"sum"` over rows.
@@ -109,21 +112,21 @@ def grad_and_value(
         usual = HostStep(fn, step.devices, reduction == "mean", dims, materialize_grads)
 
     @eager
-    def grads_and_loss(params: Any, inputs: Any, *rest: Any) -> tuple[Any, Any]:
+    def grads_and_loss(params: Any, inputs: Any, *rest: Any, **kwargs: Any) -> tuple[Any, Any]:
         if torch.is_inference_mode_enabled():  # Like no_grad, it is no reason to give zeros.
             with torch.inference_mode(False), torch.no_grad():
-                return grads_and_loss(params, inputs, *rest)
+                return grads_and_loss(params, inputs, *rest, **kwargs)
         detached, enabled = not (create_graph or transforms.depth()), torch.is_grad_enabled()
         try:
             set_grad_mode(enabled and not detached)
-            if detached and usual and (result := usual.run(params, inputs, rest)):
+            if detached and usual and not kwargs and (result := usual.run(params, inputs, rest)):
                 return result
             with span("call", CALLER):
-                return step.run(params, inputs, rest, detached)
+                return step.run(params, inputs, rest, kwargs, detached)
         finally:
             set_grad_mode(enabled)
 
-    return grads_and_loss
+    return named_after(fn, grads_and_loss)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,19 +142,29 @@ class _Step:
     micro_batch: int | None
     materialize: bool
     streams: Any
+    replica_check: ReplicaCheck = dataclasses.field(default_factory=ReplicaCheck)
 
-    def run(self, params: Any, inputs: Any, rest: Any, detached: bool) -> tuple[Any, Any]:
-        batch = Argument(inputs, CALLER, "inputs", self.in_dims, copy=True)
-        arguments = [Argument(params, CALLER, "params"), batch]
-        if rest:
-            arguments.append(Argument(rest, CALLER, "rest"))
-        everyone = open_group(CALLER, self.devices, self.streams, arguments)
-        everyone.expect("reduction", self.reduction)
-        with everyone, Call(everyone, arguments, batch, self.sizes, skip_idle=True) as call:
+    def run(
+        self, params: Any, inputs: Any, rest: Any, kwargs: dict[str, Any], detached: bool
+    ) -> tuple[Any, Any]:
+        with Preparing(CALLER, self.devices, params, inputs, rest, kwargs):
+            batch = Argument(inputs, CALLER, "inputs", self.in_dims, copy=True)
+            arguments = [weights := Argument(params, CALLER, "params"), batch]
+            if rest:
+                arguments.append(Argument(rest, CALLER, "rest"))
+            arguments, keywords = with_keywords(arguments, kwargs)
+            everyone = open_group(CALLER, self.devices, self.streams, arguments)
+        self.expect_same_options(everyone, detached)
+        options: dict[str, Any] = {"skip_idle": True, "keywords": keywords}
+        with everyone, Call(everyone, arguments, batch, self.sizes, **options) as call:
             group = call.group
             if self.micro_batch is not None:
                 call.no_collectives = "with micro_batch, a lane never has its whole shard at once"
-            tapes, lane_shares = self.prepare(call, detached)
+            tapes, lane_shares = self.prepare(call, detached, bool(rest))
+            # Parameters that lose their layout are checked as if for the first time.
+            kind = tuple(layout_of(shards) is None for _, shards in weights.shards())
+            if kind and len(group.devices) > 1 and self.replica_check.is_due(kind):
+                self.check_replicas(group, tapes)
             summed = group.gradient_sum() if detached else None
 
             def work(lane: Lane) -> Any:
@@ -161,40 +174,68 @@ class _Step:
                 else:
                     detached_gradients(lane, tape, summed)
                     group.foretell_loss(tape.loss)
+                if self.materialize:
+                    own = zip(tape.own_grads, map(tape.tensors.__getitem__, tape.split))
+                    tape.own_grads = [torch.zeros_like(t) if g is None else g for g, t in own]
                 return self.join_pieces(lane, tape)
 
             results = call.run(work)
             with span("move", "reduce"):
-                value: Any = group.total_loss({lane: tape.loss for lane, tape in tapes.items()})
-                grads = summed.result() if summed else _sum_kept(group, tapes)
                 tape = next(iter(tapes.values()))
-                if detached and all(grad is None for grad in grads):
-                    check_not_bypassed(tape.last_loss, arguments[0].leaves, arguments[0].structure)
+                losses = {lane: tape.loss for lane, tape in tapes.items()}
+                value: Any = group.total_loss(losses).to(tape.dtype)
+                grads = summed.result() if summed else _sum_kept(group, tapes)
+                if detached and not tape.split and all(grad is None for grad in grads):
+                    check_not_bypassed(tape.last_loss, weights.leaves, weights.structure)
                 if self.has_aux:
                     rules = Rules(self.aux_dims, None, lambda: lane_shares, stack_scalars=False)
                     value = value, join(group, results, "aux", rules, group.home)
-                return self.place(grads, tape, arguments[0], everyone), value
+                grads = self.place(grads, tapes, weights, everyone)
+            if len(group.devices) > 1:
+                self.replica_check.count(kind)
+            return grads, value
 
-    def prepare(self, call: Call, detached: bool) -> tuple[dict[int, Tape], list[float]]:
+    def expect_same_options(self, group: Group, detached: bool) -> None:
+        """In a job these decide what is sent, or what the sums mean."""
+        group.expect("reduction", self.reduction)
+        group.expect("has_aux", bool(self.has_aux))
+        group.expect("create_graph", not detached)
+        group.expect("materialize_grads", bool(self.materialize))
+        group.expect("micro_batch", self.micro_batch)
+        group.expect("whether weight is given", self.weight is not None)
+
+    def prepare(
+        self, call: Call, detached: bool, has_rest: bool
+    ) -> tuple[dict[int, Tape], list[float]]:
         """What each lane is to differentiate, and each lane's share of a mean."""
         group = call.group
         rows, parts = _plan(tuple(call.rows or [1] * len(group.devices)), self.micro_batch)
+        call.micro_batches = any(len(own) > 1 for own in rows)
+        # With no rows to split, all lanes compute one loss together, which must count once.
+        same_loss = call.rows is None and not call.arguments[1].resident
+        call.sums_losses = self.reduction == "sum" and not same_loss
         shards = {i: self.cut(call, i, rows[i]) for i in group.places}
         if self.weight is not None:
             pieces: Any = {i: [(shard,) for shard in own] for i, own in shards.items()}
             parts = _shares(rows, list(chain(*weigh(group, self.weight, pieces))))
-        everyones, structure = _params_in_lanes(call)
+        everyones, structure, split = _params_in_lanes(call)
         tapes = {}
         for i, leaves in everyones.items():
             tensors = only_tensors(leaves)
             if detached:  # Not in the lanes, where every small op would hand over the GIL.
                 with _streams.on(group.places[i]):
                     tensors = fresh_leaves(tensors)
-            scales = parts[i] if self.reduction == "mean" else repeat(1.0)
+            scales = repeat(1.0) if call.sums_losses else parts[i]
             work = list(map(Piece, shards[i], rows[i], scales, parts[i]))
-            rest = call.args[i][2] if len(call.arguments) > 2 else ()
-            tapes[i] = Tape(self.fn, self.has_aux, leaves, structure, tensors, work, rest)
+            fn, rest = call.with_keywords(self.fn, i), call.args[i][2] if has_rest else ()
+            tapes[i] = Tape(fn, self.has_aux, leaves, structure, tensors, work, rest, split)
         return tapes, list(map(sum, parts))
+
+    def check_replicas(self, group: Group, tapes: dict[int, Tape]) -> None:
+        tape = next(iter(tapes.values()))
+        if paths := tape.replicated(_tensor_paths(tape.leaves, tape.structure)):
+            replicas = {lane: own.replicated(own.tensors) for lane, own in tapes.items()}
+            self.replica_check.run(group, replicas, paths)
 
     def cut(self, call: Call, lane: int, sizes: list[int]) -> list[Any]:
         shard = call.args[lane][1]
@@ -214,11 +255,17 @@ class _Step:
         rules = Rules(self.aux_dims, None, lambda: own, stack_scalars=False)
         return join(group, dict(enumerate(tape.aux)), "aux", rules, lane.device)
 
-    def place(self, grads: list[Any], tape: Tape, params: Argument, group: Group) -> Any:
-        """The tree of gradients, with each where its parameter is."""
+    def place(
+        self, grads: list[Any], tapes: dict[int, Tape], params: Argument, group: Group
+    ) -> Any:
+        """The tree of gradients, with each where its parameter is. `grads` are the replicas'."""
+        tape = next(iter(tapes.values()))
         if self.materialize and not PLAIN_TENSORS.issuperset(map(type, grads)):
             zeros = functools.partial(torch.zeros_like, device=group.home)
-            grads = [zeros(t) if grad is None else grad for grad, t in zip(grads, tape.tensors)]
+            replicas = tape.replicated(tape.tensors)
+            grads = [zeros(t) if grad is None else grad for grad, t in zip(grads, replicas)]
+        for number, position in enumerate(tape.split):
+            grads.insert(position, _OwnGradient(number))
         leaves = grads
         if len(grads) < len(tape.leaves):
             found = iter(grads)
@@ -234,10 +281,18 @@ class _Step:
             for i, grad in zip(positions, moved):
                 leaves[i] = grad
         if params.resident:
-            replicas = _replicate([leaves[i] for i in params.resident], group)
-            for i, shards in zip(params.resident, replicas):
-                leaves[i] = shards
+            trees = _in_lanes([leaves[i] for i in params.resident], tapes, group)
+            for k, (i, shards) in enumerate(params.shards()):
+                values = {lane: own[k] for lane, own in trees.items()}
+                leaves[i] = make_shards(values, group.devices, layout_of(shards))
         return params.structure.build(leaves)
+
+
+class _OwnGradient:
+    """In a tree of gradients, this stands for each lane's gradient of one of its pieces."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
 @functools.lru_cache(maxsize=16)
@@ -256,38 +311,59 @@ def _shares(rows: list[list[int]], weights: list[float] | None) -> list[list[flo
     return [list(islice(flat, len(own))) for own in rows]
 
 
-def _params_in_lanes(call: Call) -> tuple[dict[int, list[Any]], Structure]:
-    """Each lane's parameters, as leaves in one order."""
+def _params_in_lanes(call: Call) -> tuple[dict[int, list[Any]], Structure, list[int]]:
+    """Each lane's parameters as leaves in one order, and which of their tensors are pieces."""
     delivery = call.deliveries[0]
     params = delivery.argument
     if not params.resident:
         _check_differentiable(params.leaves, params.structure)
-        return delivery.leaves, params.structure
+        return delivery.leaves, params.structure, []
     (first, tree), *others = delivery.trees.items()
     leaves, _, structure = flatten(tree, CALLER, "params")
     _check_differentiable(leaves, structure)
-    found = {first: leaves}
+    found, pieces = {first: leaves}, _paths_of_pieces(params)
+    call.group.expect("the list of parameters that are pieces", sorted(pieces))
     for i, tree in others:
-        found[i] = structure.align(tree, "the first lane", f"lane {i}", "Replicas must be alike.")
-        _check_alike(leaves, found[i], structure, i)
-    return found, structure
+        found[i] = structure.align(tree, "the first lane", f"lane {i}", "Entries must be alike.")
+        _check_alike(leaves, found[i], structure, i, pieces)
+    paths = _tensor_paths(leaves, structure) if pieces else []
+    return found, structure, [i for i, path in enumerate(paths) if path in pieces]
 
 
-def _replicate(trees: list[Any], group: Group) -> list[Shards[Any]]:
-    found = Tensors(trees, CALLER)
-    parts = group.spread(found.tensors, copy=True).items()
-    copies = {lane: group.reclaim(lane, found.replace(tensors)) for lane, tensors in parts}
-    return [
-        make_shards({lane: copy[i] for lane, copy in copies.items()}, group.devices)
-        for i in range(len(trees))
-    ]
+def _paths_of_pieces(params: Argument) -> set[str]:
+    return {
+        params.path(position) + path
+        for position, shards in params.shards()
+        if (layout := layout_of(shards)) and layout.has_splits
+        for path, leaf in layout.describe(entries(shards)).items()
+        if leaf is not None and leaf.splits
+    }
+
+
+def _tensor_paths(leaves: list[Any], structure: Structure) -> list[str]:
+    return [path for path, leaf in zip(structure.paths(), leaves) if isinstance(leaf, Tensor)]
+
+
+def _in_lanes(trees: list[Any], tapes: dict[int, Tape], group: Group) -> dict[int, list[Any]]:
+    """Each lane's trees, with copies of the summed gradients and with the lane's own."""
+    found, results = Tensors(trees, CALLER), {}
+    for lane, tensors in group.spread(found.tensors, copy=True).items():
+        own = found.replace(tensors)
+        if lane in tapes and (grads := tapes[lane].own_grads):  # With pieces, no lane is idle.
+            leaves, _, structure = flatten(own, CALLER, "grads")
+            own = structure.build(
+                [grads[x.number] if isinstance(x, _OwnGradient) else x for x in leaves]
+            )
+        results[lane] = group.reclaim(lane, own)
+    return results
 
 
 def _sum_kept(group: Group, tapes: dict[int, Tape]) -> list[Tensor | None]:
-    """The differentiable sum of gradients that the lanes kept."""
-    used = map(any, zip(*group.share({lane: tape.used for lane, tape in tapes.items()})))
-    sums = group.total({lane: tape.grads for lane, tape in tapes.items()}, group.home)
-    return [grad if flag else None for grad, flag in zip(sums, used)]
+    """The differentiable sum of the replicas' gradients, which the lanes kept."""
+    used = group.share({lane: tape.replicated(tape.used) for lane, tape in tapes.items()})
+    parts = {lane: tape.replicated(tape.grads) for lane, tape in tapes.items()}
+    sums = group.total(parts, group.home)
+    return [grad if any(flags) else None for grad, flags in zip(sums, zip(*used))]
 
 
 def _check_micro_batch(micro_batch: Any, aux_dims: Any) -> None:
@@ -321,12 +397,18 @@ def _check_differentiable(leaves: Sequence[Any], structure: Structure) -> None:
         )
 
 
-def _check_alike(ours: list[Any], theirs: list[Any], structure: Structure, lane: int) -> None:
+def _check_alike(
+    ours: list[Any], theirs: list[Any], structure: Structure, lane: int, pieces: set[str]
+) -> None:
     facts = lambda x: f"{x.dtype} {tuple(x.shape)}" if isinstance(x, Tensor) else "no tensor"
     for i, (a, b) in enumerate(zip(ours, theirs)):
         tensors = isinstance(a, Tensor) + isinstance(b, Tensor)
         if tensors == 1 or (tensors and (a.shape != b.shape or a.dtype != b.dtype)):
+            if tensors == 2 and a.dtype == b.dtype and structure.path(i) in pieces:
+                continue
             raise ValueError(
                 f"{CALLER}: {structure.path(i)} is {facts(a)} in the first lane, but {facts(b)} "
-                f"in lane {lane}. Resident params must be replicas; for sharded ones, use spmd."
+                f"in lane {lane}. Resident params must be replicas, unless their layout says that "
+                "they are pieces. Make them with fpar.scatter, or restore their layout with "
+                "fpar.Shards(values, devices, like=old)."
             )

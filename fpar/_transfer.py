@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fpar import _streams as streams
 from fpar._copies import copy_tensors
@@ -28,6 +29,7 @@ from fpar._torch.memory import add_each, is_ordinary, tangents
 _is_cpu, _requires_grad = attrgetter("is_cpu"), attrgetter("requires_grad")
 _state, _CONSTANT = attrgetter("is_cpu", "requires_grad"), {(True, False)}
 _clone, _detach = methodcaller("clone"), methodcaller("detach")
+_merged_writes = WeakIdKeyDictionary()  # For a tensor, how many of its versions fpar has made.
 
 
 def fan_out(
@@ -228,10 +230,10 @@ class _FanOut(Linear):
     def record(self, inputs: Columns, outputs: Columns) -> Columns:
         (tensors,) = inputs
         guarded = tensors if self.guard and any(map(self.copies_to, self.targets)) else []
-        versions = transforms.versions(guarded)
+        versions = _users_versions(guarded)
 
         def backward(grads: list[list[Any]]) -> list[Any]:
-            for i, (then, now) in enumerate(zip(versions, transforms.versions(guarded))):
+            for i, (then, now) in enumerate(zip(versions, _users_versions(guarded))):
                 if then != now and any(column[i] is not None for column in grads):
                     raise _stale(guarded[i])
             return self.transpose(grads)[0]
@@ -260,6 +262,19 @@ class _Move(_FanOut):
             return columns
         aliases = [tensor.detach() if flag else tensor for tensor, flag in zip(tensors, results)]
         return track(self, columns, [aliases], results)
+
+
+def allow_new_version(tensor: Tensor) -> None:
+    """The tensor has just been given what lanes wrote to its replicas, so those are not stale."""
+    if tensor.requires_grad:
+        _merged_writes[tensor] = _merged_writes.get(tensor, 0) + 1
+
+
+def _users_versions(tensors: Sequence[Tensor]) -> list[int]:
+    versions = transforms.versions(tensors)
+    if not _merged_writes:
+        return versions
+    return [v - _merged_writes.get(transforms.unwrapped(t), 0) for t, v in zip(tensors, versions)]
 
 
 def _stale(tensor: Tensor) -> RuntimeError:

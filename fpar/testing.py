@@ -7,18 +7,24 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from fpar._devices import Devices
 from fpar._lanes.threads import open_group
+from fpar._layout import Split
 from fpar._maps import IN_WORDS, OUT_WORDS, check_function, data_parallel
 from fpar._moves import gather
-from fpar._testing.causes import likely_cause
-from fpar._testing.compare import first_difference
+from fpar._shards import entries, layout_of
+from fpar._testing.causes import likely_cause, race
+from fpar._testing.compare import first_difference, state_difference
 from fpar._testing.links import check_links
+from fpar._testing.state import SharedState
 from fpar._testing.trial import CALLER, Result, Trial
 from fpar._trees.leaves import is_number
 from fpar._trees.mapping import tree_leaves
 from fpar._trees.rows import balanced
 from fpar._trees.split import Argument, check_dims, plan_sizes
+from fpar._trees.structure import flatten
 from fpar._weights import check_weight
 
 __all__ = ["assert_matches_one_device", "check_links"]
@@ -34,7 +40,7 @@ def assert_matches_one_device(
     atol: float | None = None,
     **options: Any,
 ) -> None:
-    """Raise unless `fn(params, inputs)` has the same outputs and gradients on uneven shards.
+    """Raise unless `fn(params, inputs)` has the same outputs, gradients and state when split.
 
     >>> w, x = torch.ones(2), torch.arange(12.0).view(6, 2)
     >>> fpar.testing.assert_matches_one_device(lambda w, x: x @ w, w, x)
@@ -45,8 +51,11 @@ def assert_matches_one_device(
 
     Gradients are compared for the tensors that require them; if none in `params` does, for all its
     floating ones, provided that `fn` allows it. Outputs under `"stack"` and `"keep"` have no
-    one-device answer, and are left out. The arguments, their `.grad`, the buffers of Modules that
-    `fn` runs by `functional_call` or `functional`, and the random generators stay as they were.
+    one-device answer, and are left out.
+
+    State is every tensor that the call writes, and every number that a Module counts up. The shards
+    are uneven, and the lanes take turns at each op, so that a race shows on every run. The
+    arguments, their `.grad`, the Modules and the random generators stay as they were.
 
     Args:
         fn: As in `data_parallel`. It is called several times.
@@ -67,6 +76,11 @@ def assert_matches_one_device(
     if not whole.outputs():
         raise ValueError(f'{CALLER}: there is no output to compare outside "stack" and "keep".')
     start = f"{CALLER}: with the rows split as {trial.options['sizes']},"
+    if whole.temporary and type(trial.devices) is tuple:  # Processes share nothing.
+        raise AssertionError(
+            f"{start} the result depends on the lanes' timing.\n"
+            f"Likely cause: {race(whole.temporary[0])}"
+        )
     try:
         split = trial.split(whole)
     except Exception as error:
@@ -74,7 +88,8 @@ def assert_matches_one_device(
             f"{start} the call raises {type(error).__name__}: {error}\n"
             f"Likely cause: {likely_cause(trial, whole, None)}"
         ) from error
-    if difference := first_difference(split, whole, rtol, atol):
+    difference = first_difference(split, whole, rtol, atol)
+    if difference := difference or state_difference(trial, split, whole, rtol, atol):
         raise AssertionError(
             f"{start} {difference.path} {difference.how}.\n"
             f"Likely cause: {likely_cause(trial, whole, difference)}"
@@ -98,13 +113,14 @@ def _plan(fn: Any, params: Any, inputs: Any, devices: Any, options: dict[str, An
     dims = check_dims(options.get("in_dims", 0), CALLER, "in_dims", IN_WORDS)
     shared, batch = Argument(params, CALLER, "params"), Argument(inputs, CALLER, "inputs", dims)
     group = open_group(CALLER, devices, None, [shared, batch])
+    pieces: dict[str, Split] = {}
     if shared.resident:
-        params = gather(params, dim=None)
+        params = _whole_params(shared, pieces)
     if batch.resident:
         inputs = gather(inputs, dim=dims.value)
         batch = Argument(inputs, CALLER, "inputs", dims)
     lanes, sizes = group.devices, options.get("sizes")
-    free = type(lanes) is tuple and sizes is None and options.get("streams") is None
+    free = type(lanes) is tuple and sizes is None and options.get("streams") is None and not pieces
     if free and len(lanes) < (3 if devices is None else 2):
         lanes = (tuple(lanes) * 3)[:3]
     if sizes is None:
@@ -116,7 +132,30 @@ def _plan(fn: Any, params: Any, inputs: Any, devices: Any, options: dict[str, An
             f"{CALLER}: the rows of inputs are split as {sizes}, which would prove nothing. Pass "
             "rows for at least two lanes."
         )
-    return Trial(fn, params, inputs, lanes, group.home, {**options, "sizes": sizes})
+    # The tensors among the arguments are copied for each run, but the other objects are shared.
+    others = [x for x in flatten((params, inputs), CALLER, "")[0] if not isinstance(x, Tensor)]
+    state = SharedState(fn=fn, arguments=others)
+    return Trial(fn, params, inputs, lanes, group.home, {**options, "sizes": sizes}, state, pieces)
+
+
+def _whole_params(params: Argument, pieces: dict[str, Split]) -> Any:
+    """The parameters with their Shards gathered. `pieces` gains the paths of the scattered ones."""
+    leaves = list(params.leaves)
+    for position, shards in params.shards():
+        layout, name = layout_of(shards), params.path(position)
+        known = layout.describe(entries(shards)) if layout else {}
+        splits = {p: x.splits[0] for p, x in known.items() if x and x.splits and not x.is_items}
+        pieces.update({name + path: split for path, split in splits.items()})
+        structure = flatten(next(iter(entries(shards).values())), CALLER, "")[2]
+        dims = [splits[path].dim if path in splits else None for path in structure.paths()]
+        try:
+            leaves[position] = gather(shards, dim=structure.build(dims) if splits else None)
+        except ValueError as error:
+            raise AssertionError(
+                f"{CALLER}: the replicas in {name} are not the same ({error})\nLikely cause: they "
+                "have drifted apart, or they are pieces that need fpar.Shards(..., like=old)."
+            ) from error
+    return params.structure.build(leaves)
 
 
 def _uneven(rows: int, lanes: int) -> list[int]:

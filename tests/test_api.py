@@ -16,8 +16,8 @@ SOURCES = {
 # From the bottom up. A module belongs to the longest name that it starts with.
 LAYERS = [
     ["_torch"],
-    ["_devices", "_trees", "_display", "_shards", "_spans", "_reductions"],
-    ["_streams", "_packing", "_copies", "_crossing", "_transfer"],
+    ["_devices", "_trees", "_display", "_layout", "_shards", "_spans", "_reductions"],
+    ["_streams", "_packing", "_copies", "_crossing", "_transfer", "_alerts"],
     ["_group"],
     ["_trees.split", "_trees.join", "_trees.checks", "_weights"],
     ["_lanes"],

@@ -250,7 +250,8 @@ def assigns_its_buffer(value, persistent=True):
 
 def test_reassigned_buffer_gets_the_mean():
     model, x = assigns_its_buffer(lambda self, x: self.kept + x.mean(0)), torch.randn(7, 4)
-    in_lanes(model, {}, x)
+    with pytest.warns(UserWarning, match="'kept'.*whole_batch"):
+        in_lanes(model, {}, x)
     assert_close(model.kept, 1 + x.mean(0))
 
 
@@ -258,7 +259,8 @@ def test_reassigned_buffer_in_a_dict_that_the_lanes_share_gets_the_mean():
     model, x = assigns_its_buffer(lambda self, x: self.kept + x.mean(0)), torch.randn(7, 4)
     buffers = {"kept": torch.zeros(4)}
     twice = lambda _, x: functional_call(model, buffers, functional_call(model, buffers, x))
-    fpar.data_parallel(twice, {}, x, CPUS)
+    with pytest.warns(UserWarning, match="'kept'.*whole_batch"):
+        fpar.data_parallel(twice, {}, x, CPUS)
     assert_close(buffers["kept"], 2 * x.mean(0))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,15 +10,19 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from fpar import _alerts as alerts
 from fpar._group import Group
-from fpar._lanes.buffers import Delivered, Ledger
 from fpar._lanes.lane import Lane
+from fpar._lanes.ownership import GraphOwners
 from fpar._lanes.run import Run
+from fpar._lanes.state.aliases import Aliases
+from fpar._lanes.state.merge import merge
+from fpar._lanes.state.table import Delivered, StateTable
 from fpar._spans import span
 from fpar._torch import transforms
 from fpar._torch.context import jit_tracing, outside_checkpoint
-from fpar._torch.graph import node_of, nodes_behind
 from fpar._torch.here import here
+from fpar._torch.random import SplitGenerators
 from fpar._torch.setup import prepare
 from fpar._trees.mapping import tree_leaves
 from fpar._trees.split import Argument, Delivery, plan_sizes
@@ -25,20 +30,24 @@ from fpar._trees.structure import Structure
 
 
 class Call:
-    """A context in which lanes run once. Buffers are updated only if it ends without an error.
+    """A context in which lanes run once. Modules are updated only if it ends without an error.
 
     Args:
         batch: The argument that has the rows.
-        skip_idle: Leave out the lanes that would get no rows.
+        skip_idle: Leave out the lanes that would get no rows, unless they hold pieces of a weight.
+        keywords: The one among `arguments` that has the keyword arguments. It comes last.
     """
 
     active: list[int] | None = None  # The original numbers of the lanes, if any is idle.
     no_collectives: str | None = None  # The reason, if they cannot be used.
     collectives = 0  # How many a lane made.
-    ledger: Ledger | None = None  # Once a lane has used a buffer.
+    micro_batches = False  # Whether a lane calls the user's function more than once.
+    is_backward = False  # Whether the lanes run the backward of an earlier call.
+    sums_losses = False  # Whether the lanes' losses are added up, rather than averaged.
+    state: StateTable | None = None  # Once a lane has called a Module.
     _rows: list[int] | None = None
     _others: tuple[Delivered, ...] = ()
-    _argument_nodes: set[Any] | None = None
+    _owners: GraphOwners | None = None
 
     def __init__(
         self,
@@ -49,6 +58,7 @@ class Call:
         *,
         skip_idle: bool = False,
         axis_name: Any = None,
+        keywords: Argument | None = None,
     ) -> None:
         prepare()
         if jit_tracing():
@@ -60,12 +70,15 @@ class Call:
         remote = len(group.places) < len(group.devices)
         if batch and (batch.split or skip_idle or sizes is not None or remote):
             rows = plan_sizes(batch, group, sizes, strict=skip_idle)
-            if skip_idle and not (all(rows) if rows else batch.resident):
+            idle = skip_idle and not (all(rows) if rows else batch.resident)
+            if idle and not any(other.has_pieces() for other in arguments if other is not batch):
                 self.active = [i for i, count in enumerate(rows or ()) if count] or [0]
                 rows, group = rows and [rows[i] for i in self.active], group.subset(self.active)
             batch, self._rows = None, rows
         self.arguments, self.axis_name, self._batch = arguments, axis_name, batch
+        self._keywords = keywords
         self.group, self.peers = group, group.peers()
+        self.generators = SplitGenerators(len(group.devices))
         self.parent: Lane | None = here.lane
         self.depth = transforms.depth()  # How many transforms enclose the call.
         # Whether a backward outside this call may come through it.
@@ -83,9 +96,15 @@ class Call:
         group = self.group.__enter__()
         self.deliveries: list[Delivery] = []
         try:
+            if alerts.pending and self.parent is None:
+                alerts.report_finished()
             with span("move", "scatter"):
                 for argument in self.arguments:
-                    self.deliveries.append(Delivery(argument, group, self._rows, self.active))
+                    self.deliveries.append(
+                        Delivery(
+                            argument, group, self._rows, self.active, generators=self.generators
+                        )
+                    )
         except BaseException as error:
             group.__exit__(type(error), error, error.__traceback__)
             raise
@@ -94,35 +113,59 @@ class Call:
         if self.arguments and self.arguments[0].fields:
             self.args = self.deliveries[0].trees
         else:
-            self.args = dict(zip(group.places, zip(*[d.trees.values() for d in self.deliveries])))
+            positional = [
+                d.trees.values() for d in self.deliveries if d.argument is not self._keywords
+            ]
+            self.args = dict(zip(group.places, zip(*positional)))
         return self
+
+    def with_keywords(self, fn: Callable[..., Any], lane: int) -> Callable[..., Any]:
+        """`fn` with the lane's keyword arguments bound to it."""
+        if self._keywords is None:
+            return fn
+        return functools.partial(fn, **self.deliveries[-1].trees[lane])
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
-            if self.ledger is not None and self.ledger.entries:
-                if error is None:
-                    self.ledger.commit(self.rows)
-                else:
-                    self.ledger.roll_back()
-            elif error is None and not self.group.on_host:
-                self.group.writers([], [])  # Another process's lane may have used buffers.
+            if error is None:
+                self._update_modules()
+        except BaseException as failure:
+            kind, error, traceback = type(failure), failure, failure.__traceback__
+            raise
         finally:
+            if error is not None and self.state is not None:
+                self.state.roll_back()
             self.group.__exit__(kind, error, traceback)
             if not isinstance(error, KeyboardInterrupt):  # Then a lane may still be on its way out.
                 # A graph may keep this call alive, and should not keep its tensors.
                 del self.arguments, self.deliveries, self.args
-                self.ledger = self._argument_nodes = self._batch = None
+                self.state = self._owners = self._batch = self._keywords = None
                 self._others = ()
+            error = traceback = None  # They lead back to this frame.
+
+    def _update_modules(self) -> None:
+        table = self.state
+        if table is not None:
+            table.races.check(self.group.caller, table.undo)
+        has_state = table is not None and bool(table.entries or table.snapshots or table.dropped)
+        if has_state or self.group.any_lane_has_state(False):
+            merge(self.open_state(), self.rows, self.micro_batches)
+        if table is not None and table.undo and self.parent is not None:
+            outer = self.parent.state.undo
+            outer.update(table.undo | outer)
 
     def note_batch(self, rows: list[int], batch: Delivered) -> None:
         """The lanes have been given a batch that is not among the arguments."""
         self._rows, self._others = rows, (batch,)
 
-    def open_ledger(self) -> Ledger:
-        if self.ledger is not None:
-            return self.ledger
-        ledger = Ledger(self.group, [*self.deliveries, *self._others], self.parent)
-        return vars(self).setdefault("ledger", ledger)  # Lanes that come at once get the same.
+    def open_state(self) -> StateTable:
+        if self.state is not None:
+            return self.state
+        table = StateTable(self.group, [*self.deliveries, *self._others], self.parent)
+        return vars(self).setdefault("state", table)  # Lanes that come at once get the same.
+
+    def open_aliases(self, lane: Lane) -> Aliases:
+        return Aliases(lane)
 
     def run(self, work: Callable[[Lane], Any]) -> dict[int, Any]:
         """`work(lane)` for each of this process's lanes, all at once."""
@@ -136,6 +179,8 @@ class Call:
         )
         self.collectives = run.lanes[0].collectives
         for argument, tensors, before in shared:
+            if self.state is not None and self.state.moved:
+                tensors = [self.state.moved.get(id(tensor), tensor) for tensor in tensors]
             if (after := transforms.versions(tensors)) != before:
                 self.check_writes(argument.structure, argument.shared, tensors, before, after)
         return results
@@ -158,8 +203,8 @@ class Call:
         before: list[int],
         after: list[int],
     ) -> None:
-        """Raise if one of these shared leaves has a new version, unless it is a buffer."""
-        exempt = self.ledger.exempt if self.ledger else ()
+        """Raise if one of these shared leaves has a new version, unless a Module wrote it."""
+        exempt = self.state.exempt if self.state else ()
         for position, tensor, old, new in zip(positions, tensors, before, after):
             if old != new and id(transforms.unwrapped(tensor)) not in exempt:
                 raise RuntimeError(
@@ -176,16 +221,11 @@ class Call:
             )
         return rows
 
-    def own_graph(self, tensors: Iterable[Tensor]) -> set[Any] | None:
-        """The autograd nodes behind a lane's tensors, or None if they include an argument's."""
+    def is_the_callers_graph(self, tensors: Sequence[Iterable[Tensor]]) -> bool:
+        """Whether the caller's backward is the one that may come through the lanes' tensors."""
         if not self.differentiable:
-            return set()
-        if self._argument_nodes is None:
-            given = tree_leaves(list(self.args.values()))
-            self._argument_nodes = {node_of(tensor) for tensor in given if tensor.requires_grad}
-        nodes = set()
-        for node in nodes_behind(tensors):
-            if node in self._argument_nodes:
-                return None
-            nodes.add(node)
-        return nodes
+            return False
+        if self._owners is None:
+            self._owners = GraphOwners(tree_leaves([d.trees for d in self.deliveries]))
+        each = [self._owners.is_the_callers(lane, own) for lane, own in enumerate(tensors)]
+        return any(each)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
-from operator import attrgetter
+from itertools import chain, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -31,6 +31,12 @@ def take_gradients(leaves: Sequence[Tensor]) -> list[Tensor | None]:
     return grads
 
 
+def discard_gradients(leaves: Sequence[Tensor]) -> None:
+    """Drop what a `.backward()` inside the user's function has left, which is not wanted."""
+    if any(map(is_not, map(_grad_of, leaves), repeat(None))):
+        take_gradients(leaves)
+
+
 class DeviceSum:
     """After backward, one lane at a time, on the home device."""
 
@@ -38,8 +44,15 @@ class DeviceSum:
         self._places, self._home = places, home
         self._parts: list[Any] = [None] * len(places)
 
-    def backward(self, lane: Lane, loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
-        backward_into(leaves, loss, scale)
+    def backward(
+        self,
+        lane: Lane,
+        loss: Tensor,
+        scale: float,
+        leaves: list[Tensor],
+        own: Sequence[Tensor] = (),
+    ) -> None:
+        backward_into([*leaves, *own], loss, scale)
         self._parts[lane.index] = take_gradients(leaves)
 
     def result(self) -> list[Tensor | None]:
@@ -63,15 +76,22 @@ class HostSum:
         self._rows: list[list[Rows]] = [[]] * size
         self._leaves: list[Tensor] = []
 
-    def backward(self, lane: Lane, loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
+    def backward(
+        self,
+        lane: Lane,
+        loss: Tensor,
+        scale: float,
+        leaves: list[Tensor],
+        own: Sequence[Tensor] = (),
+    ) -> None:
         if max(map(Tensor.numel, leaves), default=0) >= _LARGE:
-            self._backward_with_hooks(lane.index, loss, scale, leaves)
+            self._backward_with_hooks(lane.index, loss, scale, leaves, own)
         else:
-            backward_into(leaves, loss, scale)
+            backward_into([*leaves, *own], loss, scale)
         self._small[lane.index] = take_gradients(leaves)
 
     def _backward_with_hooks(
-        self, lane: int, loss: Tensor, scale: float, leaves: list[Tensor]
+        self, lane: int, loss: Tensor, scale: float, leaves: list[Tensor], own: Sequence[Tensor]
     ) -> None:
         large = [i for i, leaf in enumerate(leaves) if leaf.numel() >= _LARGE]
         pending = set(large[1:])
@@ -83,7 +103,7 @@ class HostSum:
         hooks = [leaves[i].register_post_accumulate_grad_hook(partial(submit, i)) for i in pending]
         try:
             with lookups_as_rows([loss], leaves) as rows:
-                backward_into(leaves, loss, scale)
+                backward_into([*leaves, *own], loss, scale)
         finally:
             for hook in hooks:
                 hook.remove()

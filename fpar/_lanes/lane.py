@@ -11,6 +11,8 @@ from torch import Tensor
 from fpar._lanes.gate import Gate
 from fpar._lanes.turns import AWAY, FREE, HOLDING, Turns, take_turn, wait_for_holder
 from fpar._streams import Place, current
+from fpar._torch.modules.labels import Label
+from fpar._torch.transforms import rewrapped, untransformed, unwrapped
 from fpar._transfer import fan_out
 from fpar._trees.structure import flatten
 
@@ -28,6 +30,10 @@ class Lane:
         self._callers_place = place if place.stream is None else current(place.device)
         self.anchors: list[Tensor] = []  # What this lane's backward is sure to reach.
         self.on_return: list[Callable[[], None]] = []
+        self.aliases: list[Any] = []  # Those of the Module calls that are running.
+        self.leaves: dict[int, Tensor] = {}  # See `differentiate`: the sources, by each leaf's id.
+        self._leaf_list: list[Tensor] = []
+        self.had_all_rows: set[int] = set()  # The ids of the Modules that ran under whole_batch.
         self.followed: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
 
     def invoke(self, fn: Callable[..., Any], *args: Any) -> Any:
@@ -65,12 +71,52 @@ class Lane:
             self.followed[id(tensor), grad] = tensor, moved
         return [self.followed[id(t), grad][1] if id(t) in away else t for t in tensors]
 
-    def adopt(
-        self, buffers: list[Tensor], shared: list[bool], training: list[bool]
-    ) -> list[Tensor]:
-        """What this lane may update in place of a Module's buffers."""
-        return self.call.open_ledger().adopt(self, buffers, shared, training)
+    @property
+    def state(self) -> Any:
+        """The call's `StateTable`."""
+        return self.call.open_state()
 
-    def rebind(self, old: Tensor, new: Tensor) -> None:
-        """The Module assigned `new` to the buffer that `adopt` gave as `old`."""
-        self.call.open_ledger().rebind(self, old, new)
+    def open_aliases(self) -> Any:
+        """The `Aliases` for one call of a Module, which the caller has to close."""
+        return self.call.open_aliases(self)
+
+    def maker_of(self, alias: Tensor) -> Any:
+        """The open `Aliases` that made this alias, or None."""
+        return next((aliases for aliases in self.aliases if aliases.has(alias)), None)
+
+    def private_copy(self, tensor: Tensor, label: Label, shared: bool) -> Tensor:
+        """This lane's copy of a plain tensor, for the lanes of a nested call to update."""
+        if aliases := self.maker_of(tensor):
+            return aliases.before_write(tensor, in_place=True)
+        return self.state.private_copies(self, [tensor], [label], [shared])[0]
+
+    def writable(self, tensors: list[Tensor]) -> list[Tensor]:
+        """grad_and_value may have opened a transform, which refuses writes to outside tensors."""
+        if not self.anchors or self.call.depth:
+            return tensors
+        return [rewrapped(t, self.anchors[0]) if unwrapped(t) is t else t for t in tensors]
+
+    def own_generator(self, generator: torch.Generator) -> torch.Generator:
+        """This lane's generator in place of one that a Module holds."""
+        if self.call.parent is not None:
+            generator = self.call.parent.own_generator(generator)
+        return self.call.generators.for_lane(generator, self.index)
+
+    def kept(self, tensor: Tensor) -> Tensor:
+        """The tensor as state that outlives the call: with no graph and outside any transform."""
+        with untransformed():
+            return unwrapped(tensor).detach()
+
+    def differentiate(self, leaves: list[Tensor], sources: list[Tensor]) -> None:
+        """Say which tensors stand for the parameters in this lane, and in no other."""
+        self.anchors, self._leaf_list = leaves[:1], leaves
+        self.leaves = dict(zip(map(id, leaves), sources))
+
+    def replace_leaf(self, leaf: Tensor, holder: Tensor) -> None:
+        """The Python object `leaf` has been given a new tensor, and `holder` has its old one."""
+        if id(leaf) in self.leaves:
+            self._leaf_list[:] = [holder if x is leaf else x for x in self._leaf_list]
+
+    def finish(self) -> None:
+        """Let go of the tensors. A graph may keep the lane alive."""
+        self.anchors, self.followed, self.leaves, self._leaf_list = [], {}, {}, []

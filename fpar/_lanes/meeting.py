@@ -11,7 +11,7 @@ import torch
 from fpar._group import Header
 from fpar._lanes.gate import Gate
 from fpar._lanes.lane import Lane
-from fpar._lanes.turns import AWAY, HOLDING
+from fpar._lanes.turns import AWAY, FREE, HOLDING
 from fpar._spans import span
 
 Combine = Callable[[list[Any]], list[Any]]
@@ -76,6 +76,8 @@ class Meeting:
             if gate is None:
                 self._waiting, self._header = {}, None
         if gate is None:
+            # The others may not wake at once, and no lane must take its turn ahead of them.
+            lane.turns.update(dict.fromkeys(arrived.keys() - {index}, FREE))
             self._combine(index, header, arrived, combine)
         else:
             gate.wait(self._spin, lane.callers_gate)

@@ -72,7 +72,6 @@ class _Arrival(NamedTuple):
     grad_enabled: bool
     tracked: list[bool]  # By plain autograd, for each leaf.
     dual: list[bool]
-    graph: set[Any] | None  # The nodes behind the columns, or None if they reach an argument.
 
 
 class _Collective(Linear):
@@ -133,14 +132,12 @@ class _Collective(Linear):
         return []  # Any thread may have opened the level, so only the meeting can tell.
 
     def plain(self, columns: Columns) -> Columns:
-        lane, tracked, graph = self.lane, requiring_grad(columns), set()
-        if any(tracked) and not self.depth:
-            graph = lane.call.own_graph(chain(*columns))
+        lane, tracked = self.lane, requiring_grad(columns)
         place = lane.place
         if place.stream is not None and (now := current(place.device)).stream != place.stream:
             place = now
         grad_enabled, dual = torch.is_grad_enabled(), with_tangent(columns)
-        arrival = _Arrival(self, columns, place, grad_enabled, tracked, dual, graph)
+        arrival = _Arrival(self, columns, place, grad_enabled, tracked, dual)
         meet = lambda: self.peers.meet(lane, self.header, arrival, self._combine_all)
         outputs, flags = meet() or meet()  # See `ThreadPeers.sum`.
         if outputs is None:
@@ -151,14 +148,17 @@ class _Collective(Linear):
         """Each lane's outputs and the leaves that it must record, or None and the dual leaves."""
         if set(map(type, arrivals)) != {_Arrival}:
             return [None] * len(arrivals)
-        _, _, _, enabled, each_tracked, each_dual, graphs = zip(*arrivals)
+        _, each_columns, _, enabled, each_tracked, each_dual = zip(*arrivals)
         if any(dual := _any(each_dual)):
             return [(None, dual)] * len(arrivals)
         tracked = _any(each_tracked)
         if self.depth:  # An enclosing transform may follow tensors that do not say so.
             joint = any(enabled)
+        elif len(arrivals) == 1 or not any(tracked):
+            joint = any(tracked)
         else:
-            joint = any(tracked) and (len(arrivals) == 1 or None in graphs or _overlap(graphs))
+            tensors = [chain(*own) if on else () for own, on in zip(each_columns, enabled)]
+            joint = self.lane.call.is_the_callers_graph(tensors)
         if joint and not all(enabled):
             raise RuntimeError(
                 f"{self.header.action}: grad is enabled in lane {enabled.index(True)}, but not in "
@@ -223,10 +223,6 @@ def _any(flags: Sequence[list[bool]]) -> list[bool]:
 
 def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros(shape, dtype=dtype, device=device)
-
-
-def _overlap(graphs: Sequence[set[Any]]) -> bool:
-    return sum(map(len, graphs)) > len(set().union(*graphs))
 
 
 def _refusal(action: str, call: weakref.ref[Any]) -> Any:

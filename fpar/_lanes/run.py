@@ -15,6 +15,7 @@ from fpar._spans import lane_number, span, watched
 from fpar._torch.context import Context
 from fpar._torch.here import here
 from fpar._torch.random import Generators, Seeds
+from fpar._torch.switches import read_switches, restore_switches
 
 
 class Run:
@@ -32,17 +33,24 @@ class Run:
         lanes = self.lanes
         call = lanes[0].call
         self._context, self._variables = Context(), contextvars.copy_context()
-        self._seeds, self._ambient = Seeds(), streams.ambient()
+        self._seeds, self._ambient = Seeds(call.is_backward), streams.ambient()
         self._plain = call.group.on_host and not self._ambient and not watched()
         crew = Crew(self._job, len(lanes), call.group.host_lanes)
+        # The lanes of an enclosing call may be changing the switches, and that call restores them.
+        switches = read_switches() if call.parent is None else None
         try:
             crew.run(self._abort)
+            if switches:
+                restore_switches(switches)
             errors = crew.errors and {lanes[i].index: error for i, error in crew.errors.items()}
             if (error := call.peers.conclude(errors)) is not None:
                 raise error
             return dict(zip(call.group.places, crew.results))
-        except KeyboardInterrupt:
+        except BaseException:  # An interrupt may have cut any of the steps above short.
+            here.lane = call.parent
             self._seeds.recover()
+            if switches:
+                restore_switches(switches)
             raise
         finally:
             # An exception's traceback reaches these frames, so they must not hold on to it.
@@ -67,7 +75,7 @@ class Run:
         finally:
             here.lane = outer
             lane.turns[lane.index] = AWAY
-            lane.anchors, lane.followed = [], {}
+            lane.finish()
         lane.call.peers.leave(lane, None)
         return result
 

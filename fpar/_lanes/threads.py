@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from typing import Any
@@ -14,9 +15,11 @@ from fpar._devices import CPU, JobDevices, resolve_devices
 from fpar._group import GradientSum, Group, Parts, Peers
 from fpar._lanes.gradients import DeviceSum, HostSum
 from fpar._lanes.peers import ThreadPeers
+from fpar._shards import Shards
 from fpar._streams import HOST, Place, check_streams, current, lane_places
 from fpar._transfer import add, fan_out, move, total
 from fpar._trees.split import Argument
+from fpar._trees.structure import flatten
 
 
 class Threads(Group):
@@ -106,6 +109,35 @@ def open_group(
     if streams is not None:
         check_streams(devices, streams, caller)
     return host(caller, len(devices))
+
+
+class Preparing:
+    """A context for checking a call's arguments, up to the point where its group is entered.
+
+    In a job, the other processes are told of an error. Otherwise they would take this process's
+    next call for the one that they are making.
+    """
+
+    __slots__ = ("_caller", "_devices", "_trees")
+
+    def __init__(self, caller: str, devices: Any, *trees: Any) -> None:
+        self._caller, self._devices, self._trees = caller, devices, trees
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is None or JobDevices.current is None:
+            return
+        devices = self._devices
+        if devices is None:
+            devices = JobDevices.current
+            with contextlib.suppress(ValueError):  # The trees themselves may be at fault.
+                is_shards = lambda node, _=None: type(node) is Shards
+                leaves = flatten(self._trees, self._caller, "", None, is_shards)[0]
+                devices = next((x.devices for x in filter(is_shards, leaves)), devices)
+        if isinstance(devices, JobDevices):
+            devices.announce(self._caller, error)
 
 
 def _names(devices: Sequence[torch.device]) -> str:

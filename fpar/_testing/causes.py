@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from fpar._testing.compare import Difference, first_difference
+from fpar._testing.state import Change
 from fpar._testing.trial import Result, Trial
 from fpar._torch.compiling import never_compiled
 
@@ -37,22 +38,49 @@ _NOT_FROM_ROWS = (
     "a term that does not come from rows, such as a regularizer, and so counts once for each "
     "lane; add it outside fn. Or else fn uses batch statistics."
 )
+_HOOK = (
+    "a gradient hook inside fn, which sees one lane's part of the gradient. Clip or transform the "
+    "gradients after they have been summed."
+)
+_STATE = (
+    "a Module keeps state that depends on the whole batch, such as a count of its rows. Call it "
+    "under fpar.whole_batch(module)."
+)
+
+
+def race(path: str) -> str:
+    return (
+        f"a race. fn changes {path}, which all lanes share. Change it outside fn, or return the "
+        "value. To change a Module for one call, or in place of calling it directly, use "
+        "fpar.functional(model, lambda m, x: ...)."
+    )
 
 
 def likely_cause(trial: Trial, whole: Result, difference: Difference | None) -> str:
     """`difference` is None if the split call raised."""
+    if difference is None and trial.alerts:
+        return "the state of a Module, as that error says."
     if difference is not None and difference.kind == "shape":
         return _WRONG_DIM
-    spy = _BatchNormSpy()
+    spy = _Spy()
     with spy:
         again = trial.whole(seed=1)
+    shared = _shared_changes(whole)
     if difference is None:
-        return _BATCH_NORM if spy.seen else _WRONG_DIM
+        return _BATCH_NORM if spy.batch_norm else race(shared[0]) if shared else _WRONG_DIM
     if first_difference(again, whole, None, None):
         return _RANDOM
-    if spy.seen:
+    if trial.alerts and (difference.kind == "state" or not spy.batch_norm):
+        return trial.alerts[0].partition(": ")[2]
+    if spy.batch_norm and (difference.kind != "state" or "running_" in difference.path):
         return _BATCH_NORM
+    if shared:
+        return race(shared[0])
+    if difference.kind == "state":
+        return _STATE
     if difference.kind == "gradient":
+        if spy.hook:
+            return _HOOK
         if "mean" in whole.rules:
             return _WEIGHT
         return _NOT_FROM_ROWS if "sum" in whole.rules else _MIXED_ROWS
@@ -61,6 +89,24 @@ def likely_cause(trial: Trial, whole: Result, difference: Difference | None) -> 
         with contextlib.suppress(TypeError, RuntimeError):  # Not every leaf can be ordered.
             return _wrong_reduction(trial, whole, position)
     return _MIXED_ROWS
+
+
+def _shared_changes(whole: Result) -> list[str]:
+    """The paths of what the function changes, other than through a functional call.
+
+    Lists come last, since most of them are logs.
+    """
+
+    def is_shared(change: Change) -> bool:
+        holder = change.holder
+        if holder is None:
+            return False
+        # A functional call gives each lane its own of a Module's tables and containers.
+        is_helper = holder.kind == "object" and holder.dotted
+        return is_helper or id(holder.module) not in whole.called
+
+    shared = {path: change for path, change in whole.changes.items() if is_shared(change)}
+    return sorted(shared, key=lambda path: isinstance(shared[path].new, list))
 
 
 def _wrong_reduction(trial: Trial, whole: Result, position: int) -> str:
@@ -77,13 +123,14 @@ def _wrong_reduction(trial: Trial, whole: Result, position: int) -> str:
     return f"{_WEIGHT} If that is right already, look for batch statistics."
 
 
-class _BatchNormSpy(TorchFunctionMode):
-    """Notes whether a function normalizes by the statistics of its own shard."""
+class _Spy(TorchFunctionMode):
+    """Notes whether a function uses batch norm in training mode, or hooks a gradient."""
 
-    seen = False
+    batch_norm = hook = False
 
     @never_compiled  # For the reason given in `sync_batch_norm`.
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.seen |= func is F.batch_norm and bool(kwargs.get("training"))
+        self.batch_norm |= func is F.batch_norm and bool(kwargs.get("training"))
+        self.hook |= func is torch.Tensor.register_hook
         return func(*args, **kwargs)

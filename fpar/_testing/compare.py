@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpar._testing.trial import Result, dense
+from fpar._testing.reachable import ABSENT
+from fpar._testing.state import Change
+from fpar._testing.trial import Result, Trial, dense
+from fpar._torch.modules.labels import Label
 from fpar._trees.leaves import as_tensor, is_array, is_inexact, is_number
 
 # Looser than torch.testing's: splitting changes the order of long sums.
@@ -20,7 +23,7 @@ _NOISE = 0.01  # A gradient that should be zero holds the rounding errors of lar
 class Difference(NamedTuple):
     path: str
     how: str
-    kind: str  # "shape", "value" or "gradient".
+    kind: str  # "shape", "value", "gradient" or "state".
 
 
 def first_difference(
@@ -38,6 +41,59 @@ def first_difference(
         if found := _compare(split.grads[path], grad, own, atol, floor):
             return Difference(f"the gradient of {path}", found[0], "gradient")
     return None
+
+
+def state_difference(
+    trial: Trial, split: Result, whole: Result, rtol: float | None, atol: float | None
+) -> Difference | None:
+    """The first piece of state that the two calls leave with different values."""
+    counters = _counters(trial, whole)
+    for path, change in (whole.changes | split.changes).items():
+        is_state = path in counters or _is_state(path, change, trial.alerts)
+        if is_state and trial.state.is_lasting(change, whole.called & split.called):
+            got, want = (
+                r.changes[path].new if path in r.changes else change.old for r in (split, whole)
+            )
+            if got is ABSENT or want is ABSENT:
+                return Difference(path, "is set by only one of the two calls", "state")
+            got, want = _as_one(got), _as_one(want)
+            own = _default_rtol(want) if rtol is None else rtol
+            if found := _compare(got, want, own, atol, 0.0):
+                return Difference(f"afterwards {path}", found[0], "state")
+    return None
+
+
+def _is_state(path: str, change: Change, alerts: list[str]) -> bool:
+    """An attribute that is only assigned, such as an auxiliary loss, is not."""
+    holder = change.holder
+    if change.in_place or holder is None or holder.module is None:
+        return change.in_place
+    if holder.kind == "buffer":
+        return not Label("buffer", holder.module, "", change.key).is_cache
+    name = path.rpartition(".")[2]
+    return holder.kind == "parameter" or any(f"{name}' (in " in alert for alert in alerts)
+
+
+def _counters(trial: Trial, whole: Result) -> set[str]:
+    """The paths of the Python numbers in Modules that a second call would change again."""
+
+    def is_count(change: Change) -> bool:
+        return bool(change.holder and change.holder.module is not None) and is_number(change.new)
+
+    if not (paths := [path for path, change in whole.changes.items() if is_count(change)]):
+        return set()
+    trial.whole(keep=is_count)
+    again = trial.whole().changes
+    return {
+        path for path in paths if path not in again or again[path].new != whole.changes[path].new
+    }
+
+
+def _as_one(value: Any) -> Any:
+    """A list of tensors, such as a metric keeps, as one tensor."""
+    if isinstance(value, list) and value and all(map(torch.is_tensor, value)):
+        return torch.cat([tensor.detach().reshape(-1).cpu() for tensor in value])
+    return value
 
 
 def _default_rtol(value: Any) -> float:

@@ -10,6 +10,9 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
+from fpar._torch.here import here
+from fpar._torch.settings import CallersModes
+
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,17 +26,22 @@ def never_compiled(fn: F) -> F:
 
 
 def eager(fn: Callable[P, T]) -> Callable[P, T]:
-    """In compiled code, make a call of `fn` one graph break, rather than trace its threads."""
+    """Mark a public function. The caller's modes survive its errors, and it is never compiled.
+
+    In compiled code a call of it is one graph break, rather than a trace of its threads.
+    """
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None:
-            return torch.compiler.disable(fn)(*args, **kwargs)
-        grad = torch.is_grad_enabled()
+            return torch.compiler.disable(call)(*args, **kwargs)
+        if here.lane is not None:  # The call that runs this lane restores them.
+            return fn(*args, **kwargs)
+        modes = CallersModes()
         try:
             return fn(*args, **kwargs)
-        except KeyboardInterrupt:  # It can strike inside a context manager's own entry or exit.
-            torch.set_grad_enabled(grad)
+        except BaseException as error:
+            modes.restore(error.__traceback__)
             raise
 
     return call

@@ -14,6 +14,7 @@ from torch._functorch import pyfunctorch
 
 from fpar._torch import checkpoints, transforms
 from fpar._torch.profiler import SharedProfiler
+from fpar._torch.settings import Settings, autocast_kinds
 
 T = TypeVar("T")
 C: Any = torch._C
@@ -27,16 +28,17 @@ set_grad_mode: Callable[[bool], None] = C._set_grad_enabled  # Without an object
 class Context:
     """A snapshot of this thread's modes. Most are off most of the time, and then cost nothing."""
 
-    __slots__ = ("_forward_grad", "_grad", "_modes")
+    __slots__ = ("_modes", "_settings")
 
     def __init__(self) -> None:
-        self._grad, self._forward_grad = torch.is_grad_enabled(), C._is_fwd_grad_enabled()
+        # With a backward thread for each device, lanes on one card would deadlock in a collective.
+        self._settings = settings = Settings.current()._replace(threaded_backward=False)
         modes: list[Callable[[], AbstractContextManager[Any]]] = []
         if torch.is_inference_mode_enabled():
             modes.append(torch.inference_mode)
-        for kind in _autocast_kinds():
-            if torch.is_autocast_enabled(kind):
-                dtype, cache = torch.get_autocast_dtype(kind), torch.is_autocast_cache_enabled()
+        for kind, on, dtype in zip(autocast_kinds(), settings.autocast, settings.autocast_dtypes):
+            if on:
+                cache = settings.autocast_cache
                 modes.append(functools.partial(torch.autocast, kind, dtype, cache_enabled=cache))
         if transforms.depth():
             with transforms.untransformed() as stack:
@@ -69,16 +71,11 @@ class Context:
                 for mode in self._modes:
                     stack.enter_context(mode())
                 return self.run(True, fn, *args)
-        # With a backward thread for each device, lanes on one card would deadlock in a collective.
-        threaded, grad = C._is_multithreading_enabled(), torch.is_grad_enabled()
+        before = self._settings.apply()
         try:
-            C._set_multithreading_enabled(False)
-            C._set_grad_enabled(self._grad)
-            C._set_fwd_grad_enabled(self._forward_grad)
             return fn(*args)
         finally:
-            C._set_multithreading_enabled(threaded)
-            C._set_grad_enabled(grad)
+            before.apply()
 
 
 def outside_checkpoint(fn: Callable[[], T]) -> T:
@@ -99,6 +96,14 @@ def outside_checkpoint(fn: Callable[[], T]) -> T:
 
 
 @contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """For fpar's own copies and comparisons: no transform, no graph and no autocast."""
+    # Outside inference mode, so that the copies have version counters.
+    with transforms.untransformed(), torch.inference_mode(False), torch.no_grad(), autocast_off():
+        yield
+
+
+@contextlib.contextmanager
 def _pushed(push: Callable[[Any], None], pop: Callable[[], Any], mode: Any) -> Iterator[None]:
     """Not `with mode:`, which would repeat the mode's own set-up."""
     push(mode)
@@ -106,9 +111,3 @@ def _pushed(push: Callable[[Any], None], pop: Callable[[], Any], mode: Any) -> I
         yield
     finally:
         pop()
-
-
-@functools.cache
-def _autocast_kinds() -> tuple[str, ...]:
-    kind = torch.accelerator.current_accelerator()
-    return ("cpu", kind.type) if kind and torch.amp.is_autocast_available(kind.type) else ("cpu",)

@@ -16,6 +16,8 @@ from fpar._torch.transforms import depth, in_legacy_vmap, unwrapped
 
 copy_each = torch._foreach_copy_
 add_each = torch._foreach_add_
+_is_functional = torch._is_functional_tensor
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _users = torch._C._storage_Use_Count
 
 
@@ -27,6 +29,31 @@ def is_ordinary(tensor: Tensor) -> bool:
         and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
         and not (tensor.is_nested or tensor.is_quantized)
     )
+
+
+def can_alias(tensor: Tensor) -> bool:
+    """Whether it is dense, so that a second tensor can be made on the same memory."""
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or _is_functional(unwrapped(tensor)))
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    return can_alias(a) and can_alias(b) and _is_alias_of(a, b)
+
+
+def same_view(a: Tensor, b: Tensor) -> bool:
+    """Whether two plain tensors are the same elements of the same memory."""
+    form = lambda t: (t.dtype, t.shape, t.stride(), t.storage_offset())
+    return share_memory(a, b) and form(a) == form(b)
+
+
+def largest_of_each(tensors: Sequence[Tensor]) -> Tensor:
+    """A vector of the largest magnitude in each floating tensor, or 0 for an empty one."""
+    filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
+    return torch.stack(torch._foreach_norm(filled, torch.inf))
 
 
 def are_writable(grads: Sequence[Any]) -> bool:

@@ -9,9 +9,18 @@ from __future__ import annotations
 import functools
 
 from fpar._torch import random_ops, random_state
-from fpar._torch.random_seeds import Generators, Seeds
+from fpar._torch.random_seeds import Generators, Seeds, common_generators, propose_seed
+from fpar._torch.random_split import SplitGenerators, source_of
 
-__all__ = ["Generators", "Seeds", "install"]
+__all__ = [
+    "Generators",
+    "Seeds",
+    "SplitGenerators",
+    "common_generators",
+    "install",
+    "propose_seed",
+    "source_of",
+]
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from torch._ops import OpOverload
 
 from fpar._torch.compiling import never_compiled
 from fpar._torch.random_seeds import CPU, KEY, Generators, current
+from fpar._torch.random_split import is_split
 
 _COMPOSITES = (
     "CompositeImplicitAutograd",
@@ -74,7 +75,11 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
             # The CPU's kernels draw through ops that do take a generator.
             return run() if device == CPU else _on_default_generator(run, generators, device)
         given = args[position] if position < len(args) else kwargs.get("generator")
-        if given is None or _is_accelerator_default(given):
+        if (
+            given is None
+            or _is_accelerator_default(given)
+            or (generators.common and is_split(given))
+        ):
             args, kwargs["generator"] = args[:position], generators.drawing_on(device)
         return run()
 

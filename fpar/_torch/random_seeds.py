@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -40,12 +42,18 @@ def _in_lane() -> bool:
 
 
 class Seeds:
-    """The seed of one call's lanes, taken from the caller's generator only if a lane draws."""
+    """The seed of one call's lanes, taken from the caller's generator only if a lane draws.
+
+    Args:
+        replays: The lanes may repeat earlier draws, as a checkpoint does in backward, and then put
+            their generators back. Those draws do not count.
+    """
 
     _base: int | None = None
     drawn = False
 
-    def __init__(self) -> None:
+    def __init__(self, replays: bool = False) -> None:
+        self.replays = replays
         self._caller, self._had_key = current.generators, _has_key(KEY)
         self._lock = threading.Lock()
         share_compiles(_in_lane)
@@ -82,6 +90,7 @@ class Generators:
     """A lane's generators. While this is entered, they are the thread's defaults."""
 
     _reseeded: int | None = None
+    common = False  # Whether every lane draws the same numbers from these.
 
     def __init__(self, seeds: Seeds, index: int) -> None:
         self.seeds, self._index = seeds, index
@@ -95,6 +104,13 @@ class Generators:
     def __exit__(self, *exception: Any) -> None:
         _set_key(KEY, self._had_key)
         current.generators = self._outer
+        if self.seeds.replays and not self.common and any(map(self._has_moved, self._made)):
+            self.seeds.settle()
+
+    def _has_moved(self, device: torch.device) -> bool:
+        fresh = torch.Generator(device).manual_seed(self._first_seed(device))
+        with unseen():
+            return not torch.equal(self._made[device].get_state(), fresh.get_state())
 
     def on(self, device: torch.device) -> torch.Generator:
         """The generator for `device`, to read or set its state."""
@@ -104,7 +120,7 @@ class Generators:
 
     def drawing_on(self, device: torch.device) -> torch.Generator:
         """The generator for `device`, to draw from."""
-        if not self.seeds.drawn:
+        if not (self.seeds.drawn or self.seeds.replays):
             self.seeds.settle()
         return self.on(device)
 
@@ -116,20 +132,52 @@ class Generators:
 
     def _first_seed(self, device: torch.device) -> int:
         if device == CPU:
-            return _mix(self.seeds.base(), self._index)
+            return mix(self.seeds.base(), self._index)
         if self._reseeded is not None:
             return self._reseeded
-        return _mix(_mix(self.seeds.base(), self._index), device.index)
+        return mix(mix(self.seeds.base(), self._index), device.index)
+
+
+class _CommonGenerators(Generators):
+    """Generators that have the same seed in every lane, whatever its device."""
+
+    common = True
+
+    def __init__(self, seeds: Seeds, seed: int) -> None:
+        super().__init__(seeds, 0)
+        self._seed = seed
+
+    def _first_seed(self, device: torch.device) -> int:
+        return self._seed if device == CPU or self._reseeded is None else self._reseeded
+
+
+def propose_seed() -> int:
+    """A seed from this thread's generator. The caller's is advanced only if the seed is used."""
+    generators = current.generators
+    return _draw_seed(torch.default_generator if generators is None else generators.on(CPU))
+
+
+def common_generators(seed: int) -> Generators:
+    """A context in which lanes that pass the same seed draw the same numbers."""
+    generators = current.generators
+    # With no lane, a checkpoint is recomputing after the call.
+    return _CommonGenerators(Seeds(replays=True) if generators is None else generators.seeds, seed)
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """With no other dispatch key on, no transform, dispatch mode or lane sees an op."""
+    plain, none = DispatchKeySet(DispatchKey.BackendSelect), DispatchKeySet(DispatchKey.Undefined)
+    with torch._C.DisableTorchFunction(), torch._C._ForceDispatchKeyGuard(plain, none):
+        yield
 
 
 def _draw_seed(generator: torch.Generator) -> int:
-    # With no other key on, no transform, dispatch mode or lane sees the draw.
-    plain, none = DispatchKeySet(DispatchKey.BackendSelect), DispatchKeySet(DispatchKey.Undefined)
-    with torch._C.DisableTorchFunction(), torch._C._ForceDispatchKeyGuard(plain, none):
+    with unseen():
         return int(torch.empty((), dtype=torch.int64, device=CPU).random_(generator=generator))
 
 
-def _mix(seed: int, index: int) -> int:
+def mix(seed: int, index: int) -> int:
     """Output number `index` of SplitMix64."""
     z = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64

@@ -8,6 +8,7 @@ import torch
 from torch._functorch import eager_transforms
 
 from fpar._torch import forward_mode, modules, random, transforms
+from fpar._torch.switches import read_switches
 
 _lock = threading.Lock()
 _ready = False
@@ -22,6 +23,7 @@ def prepare() -> None:
             return
         try:
             _check_seams()
+            read_switches()
             with transforms.untransformed():
                 for patch in forward_mode, modules, random:
                     patch.install()
@@ -36,7 +38,8 @@ def prepare() -> None:
 def _check_seams() -> None:
     """A patch works only while torch looks the patched name up at each call."""
     seams = [
-        (eager_transforms._jvp_with_argnums, "jvp_increment_nesting"),
+        (eager_transforms.jvp_increment_nesting, "enter_jvp_nesting"),
+        (eager_transforms.jvp_increment_nesting, "exit_jvp_nesting"),
         (torch.autograd.forward_ad.dual_level.__enter__, "enter_dual_level"),
         (torch.autograd.forward_ad.dual_level.__exit__, "exit_dual_level"),
         (torch.func.functional_call, "_functional_call"),

@@ -76,6 +76,12 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(_changes, tensors))
 
 
+def set_version(tensor: Tensor, version: int) -> None:
+    """Give a tensor that has been given its old values back the version that it had then."""
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def _changes(tensor: Tensor) -> int:
     if functorch.is_functionaltensor(tensor):
         return torch._functionalize_mutation_counter(tensor)

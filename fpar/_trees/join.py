@@ -15,9 +15,10 @@ from torch.nn.utils.rnn import PackedSequence
 from fpar import _streams as streams
 from fpar._devices import CPU
 from fpar._group import Group
-from fpar._reductions import COMBINE, combine, mean_from_sum, summable, widened
+from fpar._reductions import COMBINE, HALVES, accumulable, combine, mean_from_sum, summable, widened
 from fpar._shards import make_shards
 from fpar._torch.context import autocast_off
+from fpar._torch.random import source_of
 from fpar._transfer import mute
 from fpar._trees import checks, rows
 from fpar._trees.leaves import (
@@ -77,7 +78,7 @@ def _join_usual(trees: dict[int, Any], rules: Rules) -> Tensor | None:
         return None
     if rule == 0 and rank and not rules.new_dim:
         return torch.cat(values)
-    if rule == "mean" and not rank and dtype.is_floating_point and rules.shares:
+    if rule == "mean" and not rank and dtype in (torch.float32, torch.float64) and rules.shares:
         shares = rules.shares()
         return functools.reduce(torch.add, map(torch.mul, values, shares)) if all(shares) else None
     return None
@@ -135,14 +136,17 @@ class _Join:
             like = self.own[position]
             if self.dims[position] == "mean" and self.rules.shares is None:
                 value = mean_from_sum(value, len(self.lanes), like)
+            elif like.dtype in HALVES:
+                value = value.to(like.dtype)
             self.results[position] = keep_subclass(value, like)
 
     def term(self, lane: int, position: int) -> Tensor:
         value = summable(self.lanes[lane][position])
+        if self.rules.shares is None:
+            return value if self.dims[position] == "sum" else widened(value)
+        value = accumulable(value)  # There may be a term for each of many micro-batches.
         if self.dims[position] == "sum":
             return value
-        if self.rules.shares is None:
-            return widened(value)
         share = float(self.rules.shares()[lane])
         return (value if share else mute([value])[0]) * share
 
@@ -170,6 +174,7 @@ class _Join:
         return rows.concatenate(values, rule, self.pads[position])
 
     def join_plain(self, position: int, values: Sequence[Any]) -> Any:
+        values = list(map(source_of, values))  # A lane may return the generator that it was given.
         rule, first, site = self.dims[position], values[0], self.site(position)
         if type(rule) is int and any(map(is_text, values)) and all(map(_may_be_text, values)):
             return type(first)(chain(*values))

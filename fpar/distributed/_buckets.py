@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -51,7 +51,14 @@ class BucketSum:
         self._unused: list[int] = []  # Those for which zeros were sent.
         self._round: Round | None = None
 
-    def backward(self, lane: Lane, loss: Tensor, scale: float, leaves: list[Tensor]) -> None:
+    def backward(
+        self,
+        lane: Lane,
+        loss: Tensor,
+        scale: float,
+        leaves: list[Tensor],
+        own: Sequence[Tensor] = (),
+    ) -> None:
         self._leaves, channel = leaves, self._wire.channel
         self._strides = [_strides(leaf) for leaf in leaves]
         facts = repr([(leaf.dtype, *leaf.shape) for leaf in leaves]).encode()
@@ -70,7 +77,7 @@ class BucketSum:
             if self._waiting:
                 self._round = channel.post(_START, [self._key, hash(tuple(self._strides))])
                 channel.before_round = self._flush
-            backward_into(leaves, loss, scale)
+            backward_into([*leaves, *own], loss, scale)
         finally:
             for hook in hooks:
                 hook.remove()

@@ -42,6 +42,7 @@ class Link:
         control: A Gloo group, for headers.
         data: The group for tensors, which on the CPU is the same one.
         operations: How many headers and transfers have been started.
+        calls: The number of the latest call. Processes that are in step agree on it.
         broken: Why the link can no longer be used.
     """
 
@@ -53,7 +54,8 @@ class Link:
         self.data: Any = self.control
         if backend != "gloo":
             self.data = dist.new_group(backend=backend, timeout=late)
-        self.operations = 0
+        self.operations = self.calls = 0
+        self.unentered: Any = None  # The channel of a call that is still checking its arguments.
         self._user = threading.RLock()
         self.broken: str | None = None
         self.last_fault: str | None = None  # This process's, if it is the last thing that it sent.

@@ -26,7 +26,7 @@ class ProcessPeers:
     def __init__(self, wire: Wire, ties: Ties) -> None:
         self._wire, self._ties = wire, ties
         self._random_state = _random_state()
-        self.used_buffers = False  # In this process, and after `conclude` in any.
+        self.has_state = False  # In this process, and after `conclude` in any.
         self.report: dict[str, Any] = {}  # JSON that `conclude` takes along, to save rounds.
         self.reports: list[dict[str, Any]] = []  # Every lane's.
 
@@ -48,16 +48,16 @@ class ProcessPeers:
         return _run(Exchange(self._wire, self._ties, header, to, senders), lane, columns)
 
     def leave(self, lane: Lane, error: BaseException | None) -> None:
-        self.used_buffers = bool(lane.call.ledger and lane.call.ledger.entries)
+        self.has_state = bool(lane.call.state and lane.call.state.entries)
 
     def conclude(self, errors: dict[int, BaseException]) -> BaseException | None:
         if errors:  # The group tells the others as it closes.
             return next(iter(errors.values()))
         with untransformed():
             drew = not torch.equal(self._random_state, _random_state())
-        notes = self._wire.channel.tell(RETURN, [self.used_buffers, drew, self.report])
-        buffers, draws, reports = zip(*notes)
-        self.used_buffers, self.reports = any(buffers), [reports[i] for i in self._wire.ranks]
+        notes = self._wire.channel.tell(RETURN, [self.has_state, drew, self.report])
+        states, draws, reports = zip(*notes)
+        self.has_state, self.reports = any(states), [reports[i] for i in self._wire.ranks]
         if any(draws) and not drew:  # Or the processes would shuffle the next epoch differently.
             Seeds().settle()
         return None

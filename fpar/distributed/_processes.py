@@ -76,12 +76,22 @@ class ProcessDevices(JobDevices):
             )
         return Processes(_Call(link, caller, list(arguments)), self, streams)
 
+    def announce(self, caller: str, error: BaseException) -> None:
+        if (link := ProcessDevices.link) is None or link.rank != self.rank:
+            return
+        with contextlib.suppress(RuntimeError), link.reserved(caller):
+            # The call may have got as far as opening its channel.
+            (link.unentered or Channel(link, caller)).announce(error)
+            link.unentered = None
+
 
 class _Call:
     """What the groups of one call share."""
 
     def __init__(self, link: Link, caller: str, arguments: list[Argument]) -> None:
-        self.channel, self.arguments = Channel(link, caller), arguments
+        with link.reserved(caller):
+            self.channel = link.unentered = Channel(link, caller)
+        self.arguments = arguments
         self.channel.claims += fingerprint.claims(arguments, values=caller != "replicate")
         self.ties, self.boundary = Ties(), Boundary(caller)
         self.peers: ProcessPeers | None = None  # Those of a map.
@@ -93,6 +103,7 @@ class Processes(Group):
     """See `Group`."""
 
     devices: ProcessDevices
+    spans_job = True
 
     def __init__(self, call: _Call, devices: ProcessDevices, chosen: Streams | None) -> None:
         self._call, self._chosen, self.devices = call, chosen, devices
@@ -112,6 +123,7 @@ class Processes(Group):
         call = self._call
         if not call.entered:
             call.reservation.enter_context(self._wire.link.reserved(self.caller))
+            self._wire.link.unentered = None
         call.entered += 1
         return super().__enter__()
 
@@ -128,6 +140,7 @@ class Processes(Group):
             return
         call.arguments, call.boundary.given, call.ties.tokens, call.peers = [], [], None, None
         with call.reservation:
+            call.reservation.callback(call.channel.end)
             if error is not None:
                 call.channel.announce(error)
             elif call.channel.claims:
@@ -237,20 +250,8 @@ class Processes(Group):
             sent = structure.build([OWN if r == "keep" else x for x, r in zip(leaves, rules)])
         return share_tree(self._wire, Header("joining"), own, name, sent)
 
-    def writers(self, buffers: list[Tensor], lanes: list[list[int]]) -> list[list[int]]:
-        if self._call.peers is None or not self._call.peers.used_buffers:
-            return lanes
-        ours = [list(map(fingerprint.describe, buffers)), [i for i, own in enumerate(lanes) if own]]
-        kinds, changed = zip(*self._wire.share(Header("merging buffers"), ours))
-        odd = next((lane for lane, theirs in enumerate(kinds) if theirs != kinds[0]), None)
-        if odd is not None and any(changed):
-            raise RuntimeError(
-                f"{self.caller}: lane 0 used the buffers {kinds[0]!s:.200}, but lane {odd} used "
-                f"{kinds[odd]!s:.200}. Across processes, lanes that update buffers must all run "
-                "the same Modules in the same order."
-            )
-        anywhere = set().union(*changed)
-        return [list(range(len(kinds))) if i in anywhere else [] for i in range(len(buffers))]
+    def any_lane_has_state(self, here: bool) -> bool:
+        return self._call.peers is not None and self._call.peers.has_state
 
     def peers(self) -> Peers:
         self._call.peers = ProcessPeers(self._wire, self._call.ties)

@@ -2,10 +2,15 @@
 
 That is one round: an all-to-all of short rows. Each has a digest of the action, and a little JSON.
 A process that has raised sends that instead, so all stay in step and the job goes on.
+
+A process can still fall behind, if it raises when the others have already returned from the call.
+So calls are numbered. Where the numbers differ, the processes in the earlier call fail it, and
+those in the later one repeat their round until the rest arrive.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import struct
@@ -18,12 +23,13 @@ import torch.distributed as dist
 
 from fpar._group import Header
 from fpar._lanes.meeting import absence, disagreement
+from fpar._torch.here import here
 from fpar.distributed._codec import loaded_class, qualified_name
 from fpar.distributed._link import Link, as_tensor
 
 ROW_BYTES = 1024
 RETURN = Header("return")  # The lane's function has ended.
-_PREFIX = struct.Struct("<B?8sQ")  # Kind, whether more follows, digest, length.
+_PREFIX = struct.Struct("<B?8sQQ?")  # The fields of `_Row`.
 _ROOM = ROW_BYTES - _PREFIX.size - 1  # The last byte marks a row that has arrived.
 _READY, _RAISED = 1, 2
 _SAME_CALLS = "Every process must make the same calls in the same order, in backward too."
@@ -31,11 +37,22 @@ _SAME_CALLS = "Every process must make the same calls in the same order, in back
 Claim = tuple[str, str]  # Something that must be alike in all processes, and how it is here.
 
 
+class _Row(NamedTuple):
+    """The start of what each process sends."""
+
+    kind: int
+    more: bool  # Whether some payload did not fit, and follows.
+    digest: bytes
+    length: int
+    calls: int  # The number of the process's latest call.
+    in_latest: bool  # Whether it is in that call, and not in a backward or a nested call.
+
+
 class _Intent(NamedTuple):
     """What a row's digest stands for. It is sent in full only if the digests differ."""
 
     caller: str
-    began: int
+    number: int
     action: str
     leaves: list[list[Any]]
     claims: list[Any]
@@ -55,10 +72,20 @@ class Channel:
 
     def __init__(self, link: Link, caller: str) -> None:
         self.link, self.caller = link, caller
-        self.began = link.operations  # It tells this call's backward from another's.
+        # The number also tells this call's backward from another's.
+        self.number = link.calls = link.calls + 1
+        self.nested = here.lane is not None and here.lane.call.group.spans_job
+        self._running = not self.nested
         self.claims: list[Claim] = [("the call", caller)]
         self.failure: Callable[[], BaseException] | None = None
         self.before_round: Callable[[], None] | None = None
+
+    def end(self) -> None:
+        """The call has returned. Any further rounds belong to its backward."""
+        self._running = False
+
+    def is_latest(self) -> bool:
+        return self._running and self.number == self.link.calls
 
     def tell(self, header: Header, value: Any = None) -> list[Any]:
         """Every process's JSON value."""
@@ -72,6 +99,10 @@ class Channel:
     def post(self, header: Header, value: Any = None) -> Round:
         """`tell`, without waiting."""
         return self._post(header, [_dumps(value)] * self.link.size)
+
+    def compare(self, intent: _Intent) -> list[Any]:
+        """Every process's intent in full, after their digests have differed."""
+        return Round(self, None, [], [_dumps(intent)] * self.link.size, _READY).result()
 
     def announce(self, error: BaseException) -> None:
         """Tell the others that this process has raised, unless they know that the call failed."""
@@ -105,23 +136,31 @@ class Round:
     def __init__(
         self,
         channel: Channel,
-        header: Header,
+        header: Header | None,  # None for a round on which all are known to agree.
         claims: list[Claim],
         payloads: list[bytes],
         kind: int,
     ) -> None:
         self._channel, self._link, self._payloads = channel, channel.link, payloads
-        leaves = list(map(_plain_leaf, header.leaves))
-        self._what = _Intent(channel.caller, channel.began, header.action, leaves, claims)
+        self._what: Any = None
+        if header is not None:
+            leaves = list(map(_plain_leaf, header.leaves))
+            self._what = _Intent(channel.caller, channel.number, header.action, leaves, claims)
         self._name = channel.caller
         digest = hashlib.blake2b(repr(self._what).encode(), digest_size=8).digest()
         more = any(len(payload) > _ROOM for payload in payloads)
-        rows = b"".join(
-            _PREFIX.pack(kind, more, digest, len(p)) + p[:_ROOM].ljust(_ROOM, b"\0") + b"\1"
+        position = self._link.calls, channel.is_latest()
+        self._outbox = b"".join(
+            _PREFIX.pack(kind, more, digest, len(p), *position)
+            + p[:_ROOM].ljust(_ROOM, b"\0")
+            + b"\1"
             for p in payloads
         )
-        self._inbox = bytearray(len(rows))
-        buffers = as_tensor(self._inbox), as_tensor(bytearray(rows))
+        self._start()
+
+    def _start(self) -> None:
+        self._inbox = bytearray(len(self._outbox))
+        buffers = as_tensor(self._inbox), as_tensor(bytearray(self._outbox))
         self._work = self._link.start(dist.all_to_all_single, *buffers, group=self._link.control)
 
     def done(self) -> bool:
@@ -129,20 +168,56 @@ class Round:
 
     def result(self) -> list[Any]:
         """The values, if all processes agree."""
-        link = self._link
-        with link.committed():
-            link.wait(self._work, self._name, lambda: bool(self._raisers()), self._missing)
+        link, rows = self._link, self._arrived()
+        while self._is_ahead(rows):
+            self._start()
+            rows = self._arrived()
+        if self._is_behind(rows):
+            raise self._fail(functools.partial(_left_behind, self._name))
+        link.calls = max(row.calls for row in rows) if self._is_out_of_turn(rows) else link.calls
         if raisers := self._raisers():
             raise self._fail(_echo(raisers[0], *_loads(self._inline(raisers[0]))))
-        starts = range(0, len(self._inbox), ROW_BYTES)
-        _, more, digests, lengths = zip(*(_PREFIX.unpack_from(self._inbox, i) for i in starts))
+        digests = [row.digest for row in rows]
         if len(set(digests)) > 1:
             other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-            details = Channel(link, "comparing").tell(RETURN, self._what)
-            raise self._fail(_mismatch(_Intent(*details[0]), other, _Intent(*details[other])))
-        if any(more):
-            return list(map(_loads, self._in_full(lengths)))
+            details = self._channel.compare(self._what)
+            intents = _Intent(*details[0]), other, _Intent(*details[other])
+            raise self._fail(_mismatch(*intents, self._channel.nested))
+        if any(row.more for row in rows):
+            return list(map(_loads, self._in_full([row.length for row in rows])))
         return [_loads(self._inline(rank)) for rank in range(link.size)]
+
+    def _arrived(self) -> list[_Row]:
+        """The rows, once all are here or one says that its process has raised in this call."""
+        with self._link.committed():
+            self._link.wait(self._work, self._name, self._has_failed, self._missing)
+        return self._rows()
+
+    def _rows(self) -> list[_Row]:
+        starts = range(0, len(self._inbox), ROW_BYTES)
+        arrived = (start for start in starts if self._inbox[start + ROW_BYTES - 1])
+        return [_Row(*_PREFIX.unpack_from(self._inbox, start)) for start in arrived]
+
+    def _has_failed(self) -> bool:
+        return any(row.kind == _RAISED and row.calls <= self._link.calls for row in self._rows())
+
+    def _is_out_of_turn(self, rows: list[_Row]) -> bool:
+        """Whether a process is in a backward or a nested call, so the numbers show no order."""
+        return not all(row.in_latest for row in rows)
+
+    def _is_ahead(self, rows: list[_Row]) -> bool:
+        """Whether another process is in an earlier call, and has no error of its own to tell."""
+        earlier = [row for row in rows if row.calls < self._link.calls]
+        told = any(row.kind == _RAISED for row in earlier)
+        return (
+            bool(earlier)
+            and not told
+            and not self._is_out_of_turn(rows)
+            and not self._is_behind(rows)
+        )
+
+    def _is_behind(self, rows: list[_Row]) -> bool:
+        return any(row.calls > self._link.calls for row in rows) and not self._is_out_of_turn(rows)
 
     def _fail(self, failure: Callable[[], BaseException]) -> BaseException:
         self._channel.failure = failure
@@ -156,7 +231,7 @@ class Round:
         return [rank for rank, (mark, kind) in enumerate(rows) if mark and kind == _RAISED]
 
     def _inline(self, rank: int) -> bytearray:
-        length = _PREFIX.unpack_from(self._inbox, rank * ROW_BYTES)[-1]
+        length = _PREFIX.unpack_from(self._inbox, rank * ROW_BYTES)[3]
         start = rank * ROW_BYTES + _PREFIX.size
         return self._inbox[start : start + length]
 
@@ -206,13 +281,22 @@ def _echo(
     return build
 
 
-def _mismatch(first: _Intent, rank: int, other: _Intent) -> Callable[[], BaseException]:
+def _left_behind(caller: str) -> BaseException:
+    return RuntimeError(
+        f"{caller}: another process has gone on to a later call, because this one failed there. "
+        "The processes will be in step again when this one reaches that call."
+    )
+
+
+def _mismatch(
+    first: _Intent, rank: int, other: _Intent, nested: bool
+) -> Callable[[], BaseException]:
     caller, ours, theirs = first.caller, first.header(), other.header()
-    same_call = (caller, first.began) == (other.caller, other.began)
+    same_call = (caller, first.number) == (other.caller, other.number)
     if same_call:
         for a, b in zip_longest(first.claims, other.claims, fillvalue=["", ""]):
             if a != b and (ours == theirs or a[0] == b[0]):
-                return lambda: ValueError(_unlike(caller, a, rank, b))
+                return lambda: ValueError(_unlike(caller, a, rank, b, nested))
     if not same_call:
         another = "another call of " if caller == other.caller else ""
         message = (
@@ -231,12 +315,18 @@ def _doing(caller: str, header: Header) -> str:
     return caller if header == RETURN else f"{caller} (at {header.action})"
 
 
-def _unlike(caller: str, ours: list[str], rank: int, theirs: list[str]) -> str:
+def _unlike(caller: str, ours: list[str], rank: int, theirs: list[str], nested: bool) -> str:
     if ours[0] == theirs[0]:
         sides = f"{ours[0]} is {ours[1]:.200} in process 0, but {theirs[1]:.200} in process {rank}"
     else:
         sides = f"process 0 has {ours[0] or 'no more'}, but process {rank} has "
         sides += theirs[0] or "no more"
+    if nested:
+        return (
+            f"{caller}: {sides}. This call is inside a lane of the job, yet it runs on the job's "
+            "devices too, and a job has only one axis. To split a lane's own values again, pass "
+            'devices of this process, such as fpar.devices("cpu", 2).'
+        )
     return (
         f"{caller}: {sides}. Every process must pass the same arguments. Seed them alike, or send "
         "process 0's with fpar.replicate; for a process's own rows, use fpar.distributed.local."

@@ -140,3 +140,42 @@ def test_batch_norm_statistics_get_the_row_weighted_mean(lanes, passed, create_g
     step(dict(model.named_parameters()), lanes.put(x), buffers)
     same(model.running_mean, 0.1 * x.mean(0))
     assert model.num_batches_tracked.item() == 1
+
+
+@pytest.mark.parametrize("micro_batch", [None, 2])
+def test_a_backward_inside_the_loss_adds_nothing_to_the_gradient(lanes, micro_batch):
+    def adversarial(w, x):
+        delta = torch.zeros_like(x, requires_grad=True)
+        ((x + delta) @ w).square().mean().backward()
+        return ((x + 0.1 * delta.grad.sign()) @ w).square().mean()
+
+    w, x = randn(3), randn(8, 3)
+    step = fpar.grad_and_value(adversarial, micro_batch=micro_batch, **lanes.options)
+    grads, _ = step(*lanes.put((w, x)))
+    same(grads, torch.autograd.grad(adversarial(w.requires_grad_(), x), w)[0])
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_many_micro_batches_in_half_precision_are_added_in_single(lanes, create_graph):
+    def with_aux(w, x):
+        return (x * w).mean(), {"mean": x.mean(), "sum": x.sum()}
+
+    w, x = torch.ones(2).bfloat16(), (torch.rand(1000, 2) + 0.5).bfloat16()
+    options = {"has_aux": True, "aux_dims": {"mean": "mean", "sum": "sum"}, **lanes.options}
+    step = fpar.grad_and_value(
+        with_aux, micro_batch=1, sizes=(600, 399, 1), create_graph=create_graph, **options
+    )
+    same(step(*lanes.put((w, x))), grad_and_value(with_aux, has_aux=True)(w, x))
+
+
+def test_keywords_go_to_every_lane_unsplit(lanes):
+    def scaled(params, batch, *, table, power):
+        return loss(params, batch) * table.sum() ** power
+
+    (params, batch), table = problem(), randn(8)
+    step = fpar.grad_and_value(scaled, **lanes.options)
+    got = step(*lanes.put((params, batch)), table=lanes.put(table), power=2)
+    same(got, grad_and_value(scaled)(params, batch, table=table, power=2))
+    mapped = fpar.spmd(lambda x, table: x * table.sum(), **lanes.options)
+    derivative = lambda f, x, table: torch.func.grad(lambda t: f(x, table=t).sum())(table)
+    same(derivative(mapped, *lanes.put((batch.x, table))), batch.x.sum().expand(8))

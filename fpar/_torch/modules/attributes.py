@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import is_
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor, nn
+
+from fpar._torch.memory import can_alias
 from fpar._torch.modules import hooks
 from fpar._torch.modules.objects import (
     ATOMS,
     CONTAINERS,
+    are_same,
     is_table,
     items,
     outer_values,
@@ -25,6 +31,16 @@ from fpar._torch.modules.shell import Shell, State
 _PLAIN = frozenset({*CONTAINERS, Counter, OrderedDict, defaultdict})  # Subclasses may be frozen.
 
 
+class _Change(NamedTuple):
+    """An attribute that the call has assigned."""
+
+    module: nn.Module
+    state: State  # The `__dict__` of the Module's twin.
+    name: str
+    value: Any
+    old: Any
+
+
 class Attributes:
     """Gives a shell its own containers, and copies of whatever refers to the Module."""
 
@@ -34,8 +50,8 @@ class Attributes:
     _stores: Sequence[Any] = ()  # Containers outside the Module that hooks can reach.
     _originals: Sequence[tuple[Any, Any]] = ()
 
-    def __init__(self, shell: Shell, args: tuple[Any, ...]) -> None:
-        self._shell = shell
+    def __init__(self, shell: Shell, args: tuple[Any, ...], aliases: Any) -> None:
+        self._shell, self._aliases = shell, aliases
         if shell.kinds:
             self._bind_careless_classes()
         if shell.objects or shell.forward_hooks or shell.backward_hooks or any(map(callable, args)):
@@ -74,38 +90,80 @@ class Attributes:
             refill(swaps[key], references.redirect_items(containers[key]))
         for (table, name), value in zip(places, values):
             table[name] = references.redirect(value)
+        lent = [] if shell.lane is None else self._protect_contents([*map(swaps.get, containers)])
         self.args = tuple(map(references.redirect, args))
         self._copies = [(old, swaps[key]) for key, old in containers.items()] + references.copies
         self._contents = [items(new) for _, new in self._copies]
         originals = references.objects | containers
-        self._originals = [(originals[key], swaps[key]) for key in originals.keys() & swaps]
+        self._originals = [(originals[key], swaps[key]) for key in originals.keys() & swaps] + lent
 
-    def publish(self, whole: bool) -> None:
+    def _protect_contents(self, copies: list[Any]) -> list[tuple[Any, Any]]:
+        """Give the lane its own of the tensors and generators that attributes hold.
+
+        Those are in the shell's `copies` of the Module's containers, or in tuples. Returns each
+        original with its replacement.
+        """
+        pending = set(map(id, copies))
+        pairs: list[tuple[Any, Any]] = []
+        for place in self._shell.objects:
+            state, name = place
+            state[name] = self._protected(state[name], place, pending, pairs)
+        return pairs
+
+    def _protected(
+        self, value: Any, place: tuple[State, str], pending: set[int], pairs: list[Any]
+    ) -> Any:
+        shell, new = self._shell, value
+        if isinstance(value, Tensor):
+            (new,) = self._aliases.make(
+                [value], lambda _: (shell.label(*place), True), follow=False
+            )
+        elif isinstance(value, torch.Generator):
+            new = shell.lane.own_generator(value)
+        elif type(value) is tuple and not is_table(value):
+            parts = [self._protected(part, place, pending, pairs) for part in value]
+            new = value if are_same(parts, list(value)) else tuple(parts)
+        elif id(value) in pending and not isinstance(value, set):
+            pending.remove(id(value))
+            for key in list(value) if isinstance(value, dict) else range(len(value)):
+                if type(value[key]) not in ATOMS:
+                    value[key] = self._protected(value[key], place, pending, pairs)
+        if new is not value:
+            pairs.append((value, new))
+        return new
+
+    def containers(self) -> list[Any]:
+        """The shell's copies of the Module's containers, and of its helpers' `__dict__`s."""
+        return [new for _, new in self._copies]
+
+    def publish(self, whole: bool, is_kept: Callable[[Any, Any], bool]) -> None:
         """Give the Module what the call set or stored, such as an auxiliary loss.
 
         Unless the shell is `whole`, flags and counters may describe what stays behind in it.
+        `is_kept` says whether a change to a place or a container is meant for the Module.
         """
         shell, lane = self._shell, self._shell.lane
-        changes = self._changes()
+        changes = [change for change in self._changes() if is_kept(change.state, change.name)]
         if changes and not (whole and shell.is_like_its_module()):
-            changes = [change for change in changes if type(change[2]) not in ATOMS]
+            changes = [change for change in changes if type(change.value) not in ATOMS]
         if not (changes or self._copies or self._stores):
             return
         refills = [
             (old, new, before)
             for (old, new), before in zip(self._copies, self._contents)
-            if len(now := items(new)) != len(before) or not all(map(is_, now, before))
+            if not are_same(items(new), before) and is_kept(new, None)
         ]
         if not (changes or refills or self._stores):
             return
         back = {id(new): old for old, new in self._originals}
         back |= {id(shell.twins[id(module)]): module for module in shell.modules}
-        values = chain((value for *_, value in changes), *(items(new) for _, new, _ in refills))
+        values = chain((change.value for change in changes), *(items(new) for _, new, _ in refills))
         references = References(values, back)
         if lane is not None:
             lane.take_turns()  # So that the lane's function reads its own.
-        for own, name, value in changes:
-            own[name] = references.redirect(value)
+            self._record(changes, refills)
+        for module, _, name, value, _ in changes:
+            module.__dict__[name] = references.redirect(value)
         for old, new, before in refills:
             is_log = type(old) is list and shell.forward_hooks and len(new) > len(before)
             if lane is not None and is_log and all(map(is_, new, before)):
@@ -115,20 +173,57 @@ class Attributes:
             if not is_table(store) and not back.keys().isdisjoint(map(id, items(store))):
                 refill(store, references.redirect_items(store))
 
-    def _changes(self) -> list[tuple[State, str, Any]]:
+    def _record(self, changes: list[_Change], refills: list[tuple[Any, Any, list[Any]]]) -> None:
+        """Tell the call what to undo if it fails, and what to compare between the lanes."""
+        shell, table = self._shell, self._shell.lane.state
+        states = []  # Of each attribute that carries state from call to call, what is new.
+        for module, state, name, value, old in changes:
+            table.note_assignment(module.__dict__, name, (id(module), name))
+            table.published.update(map(id, _tensors_in(value)))
+            was_read = isinstance(old, Tensor) and id(old) in self._aliases.read
+            if was_read or _is_metric_state(module, name):
+                states.append((state, name, _tensors_in(value)))
+        for old, new, before in refills:
+            table.undo.setdefault(id(old), functools.partial(refill, old, old.copy()))
+            table.published.update(map(id, _tensors_in(new)))
+            for state, name in shell.objects:
+                if (
+                    name in state
+                    and state[name] is new
+                    and _is_metric_state(shell.label(state, name).owner, name)
+                ):
+                    states.append((state, name, _tensors_in(new[len(before) :])))
+        for state, name, tensors in states:
+            if tensors and len(table.group.devices) > 1:
+                label = shell.label(state, name)
+                # In a job a metric may be adding up the processes' states by itself.
+                strict = _is_metric_state(label.owner, name) and len(table.group.places) > 1
+                table.compare_later(shell.lane, label, tensors, strict)
+
+    def _changes(self) -> list[_Change]:
         shell = self._shell
         # `get_referents` is the quickest way to list the values of many dicts.
         now, then = gc.get_referents(*shell.states), gc.get_referents(*self._states)
-        if len(now) == len(then) and all(map(is_, now, then)):
+        if are_same(now, then):
             return []
         return [
-            (module.__dict__, name, value)
+            _Change(module, state, name, value, before.get(name))
             for module, state, before in zip(shell.modules, shell.states, self._states)
             for name, value in state.items()
             if before.get(name, before) is not value
             and name not in hooks.TABLES
             and (id(state), name) not in shell.weights
         ]
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    parts = items(value) if isinstance(value, (tuple, *CONTAINERS)) else [value]
+    return [part for part in parts if isinstance(part, Tensor) and can_alias(part)]
+
+
+def _is_metric_state(module: nn.Module, name: str) -> bool:
+    """A torchmetrics `Metric` keeps its state in plain attributes, some of them lists."""
+    return hasattr(type(module), "metric_state") and name in module.metric_state  # type: ignore[operator]
 
 
 def _containers(values: list[Any]) -> tuple[dict[int, Any], dict[int, list[Any]]]:

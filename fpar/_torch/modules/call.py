@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,14 +14,20 @@ from torch._C._dynamo import eval_frame
 from torch.nn.utils import stateless
 
 from fpar._torch.here import here
-from fpar._torch.modules import hooks
+from fpar._torch.modules import hooks, intercept, traced
 from fpar._torch.modules.attributes import Attributes
+from fpar._torch.modules.forward_changes import ForwardChanges
+from fpar._torch.modules.labels import ORIGINAL
 from fpar._torch.modules.shell import Shell
 from fpar._torch.modules.weights import Weights
 
 _installing = threading.Lock()
 _torchs_call: Any = None
 _REFUSED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, nn.DataParallel)
+# The checker sets this, to learn of each Module that is called.
+observer: ContextVar[Callable[[nn.Module], None] | None] = ContextVar(
+    "fpar_module_observer", default=None
+)
 
 
 def install() -> None:
@@ -54,56 +63,67 @@ def _functional_call(
 def call_on_shell(
     module: nn.Module,
     given: dict[str, Any],
-    method: str,
+    method: str | Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     tie_weights: bool = True,
     strict: bool = False,
 ) -> Any:
-    """Call a method of `module` as if it held the `given` tensors, without putting them in it."""
+    """Call a method of `module`, or a function of it, as if it held the `given` tensors."""
     lane = here.lane
     if torch.compiler.is_dynamo_compiling():
         # The compiler only pretends to swap the tensors, so it needs no shell.
-        if method == "forward" and _is_pure(module, given, lane):
-            with stateless._reparametrize_module(module, given, tie_weights, strict):
-                return module(*args, **kwargs)
+        if method == "forward" and traced.needs_no_shell(module, given, lane):
+            return traced.call(module, given, args, kwargs, tie_weights, strict, lane is not None)
         torch._dynamo.graph_break("fpar gives each lane its own buffers and hooks")
     compiler = eval_frame.set_eval_frame(None)
+    aliases = changes = None
     try:
         shell = Shell(module, lane)
-        weights = Weights(shell, given)
+        if lane is not None:
+            aliases = lane.open_aliases()
+            if ORIGINAL not in vars(module):  # Otherwise it is a lane's own replica.
+                lane.state.note_call(lane, shell.settings)
+        if (observe := observer.get()) is not None:
+            observe(module)
+        weights = Weights(shell, given, aliases)
         weights.place(module, tie_weights, strict)
-        attributes = Attributes(shell, (*args, *kwargs.values()))
+        attributes = Attributes(shell, (*args, *kwargs.values()), aliases)
         if values := attributes.args:
             args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :]))
-        run = shell.root if method == "forward" else getattr(shell.root, method)
+        run: Any = shell.root
+        if not isinstance(method, str):
+            changes = ForwardChanges(shell, attributes.containers())
+            run = functools.partial(method, run)
+        elif method != "forward":
+            run = intercept.method(run, method)
         if compiler and type(module).__module__.startswith("torch.nn."):
             args, run = (run, *args), _in_a_frame
         eval_frame.set_eval_frame(compiler)
         result = run(*args, **kwargs)
         eval_frame.set_eval_frame(None)
-        attributes.publish(weights.settle())
+        is_kept = _always if changes is None else changes.stop()
+        whole = weights.settle(is_kept, intercept.had_all_rows)
+        if aliases is not None:
+            aliases.settle(keep_flags=changes is None)
+        attributes.publish(whole, is_kept)
     finally:
+        eval_frame.set_eval_frame(None)
+        if changes is not None:
+            changes.stop()
+        if aliases is not None:
+            aliases.close()
         eval_frame.set_eval_frame(compiler)
     return result
+
+
+def _always(*_: Any) -> bool:
+    return True
 
 
 def _in_a_frame(run: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler starts at no frame of torch's own, such as a Sequential's."""
     return run(*args, **kwargs)
-
-
-def _is_pure(module: nn.Module, given: dict[str, Any], lane: Any) -> bool:
-    """Whether lanes can share `module` itself: it writes no buffer and need not move."""
-    if lane is None:
-        return True
-    for part in module.modules():
-        if part._forward_hooks or part._forward_pre_hooks:
-            return False
-        if part.training and any(b.dtype != torch.bool for b in part.buffers(recurse=False)):
-            return False
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    return all(name in given or tensor.device == lane.device for name, tensor in tensors)
 
 
 def _never_compile(function: Any) -> None:

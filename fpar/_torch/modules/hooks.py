@@ -77,6 +77,18 @@ def derived_weight(hook: Any) -> str | None:
     return hook._tensor_name if isinstance(hook, BasePruningMethod) else None
 
 
+def refuse_unsupported(hook: Any) -> None:
+    """Raise for a backward hook that is known to need the Module's own parameters."""
+    owner = getattr(getattr(hook, "hook", hook), "__self__", None)
+    if type(owner).__module__.partition(".")[0] == "opacus":
+        raise TypeError(
+            f"functional_call: the Module has the hooks of Opacus's {type(owner).__name__}, which "
+            "store per-sample gradients on parameters that the lanes do not have. Use the plain "
+            "Module with vmap(grad(loss)), as in the per-sample gradient recipe in fpar's docs "
+            '("Using torch.func").'
+        )
+
+
 def guard_stores(lane: Any, reached: list[Any]) -> None:
     """Take turns if hooks can store outside the Module, where the lane's function may read it."""
     if any(map(may_assign, reached)):

@@ -7,6 +7,7 @@ import enum
 import functools
 import gc
 import logging
+import operator
 import os
 import weakref
 from collections import deque
@@ -57,7 +58,7 @@ def parts(value: Any) -> list[Any]:
         return [value.func, *value.args, *value.keywords.values(), *vars(value).values()]
     if issubclass(kind, weakref.ref):
         return [value()]
-    if _is_inert(kind):
+    if is_inert(kind):
         return []
     if kind.__dictoffset__:
         return list(vars(value).values())
@@ -107,10 +108,10 @@ def may_assign(value: Any) -> bool:
     if issubclass(kind, (*CONTAINERS, torch.Tensor)):
         return True
     holds_state = bool(kind.__dictoffset__) or hasattr(kind, "__slots__")
-    return holds_state and not (_is_inert(kind) or issubclass(kind, functools.partial))
+    return holds_state and not (is_inert(kind) or issubclass(kind, functools.partial))
 
 
-def _is_inert(kind: type) -> bool:
+def is_inert(kind: type) -> bool:
     # The compiler's contexts lead to all of its caches.
     return issubclass(kind, _INERT) or (
         kind.__module__.startswith("torch._") and not issubclass(kind, torch.nn.Module)
@@ -127,6 +128,11 @@ def is_table(container: Any) -> bool:
 
 def items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def are_same(ours: list[Any], theirs: list[Any]) -> bool:
+    """Whether two lists hold the very same objects."""
+    return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
 
 
 def refill(container: Any, content: Any) -> None:

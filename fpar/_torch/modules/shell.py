@@ -12,13 +12,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from fpar._torch.modules import hooks, parametrized
+from fpar._torch.modules import forward_changes, hooks, parametrized
+from fpar._torch.modules.labels import ORIGINAL, Kind, Label
 from fpar._torch.modules.objects import ATOMS, blank
+from fpar._torch.modules.settings import ModuleSettings
 
 State = dict[str, Any]  # A Module's `__dict__`, or one of the tables in it.
 Slot = tuple[State, str, Any]  # A shell's table, a key, and the Module's own tensor.
 
-_TORCHS_OWN = frozenset([*vars(nn.Module()), parametrized.CACHE])
+_TORCHS_OWN = frozenset([*vars(nn.Module()), parametrized.CACHE, ORIGINAL])
 _STOCK = frozenset(kind for kind in vars(nn).values() if isinstance(kind, type))
 _new, _set = object.__new__, object.__setattr__
 
@@ -30,23 +32,25 @@ class Shell:
         self.lane = lane  # None outside lanes.
         self.slots: dict[str, Slot] = {}  # Parameters and buffers, by every name that they have.
         self.attributes: list[Slot] = []  # Plain tensors.
-        self.buffered: list[tuple[nn.Module, State]] = []
+        self.buffered: list[tuple[nn.Module, str, State]] = []  # With their paths.
         self.scripted: list[str] = []
         self.twins: dict[int, Any] = {}  # By the id of the original.
-        self.modules: list[nn.Module] = []  # The originals, and
+        self.settings = ModuleSettings()
+        self.modules: list[nn.Module] = self.settings.modules  # The originals, and
         self.states: list[State] = []  # their twins' `__dict__`s.
         self.objects: list[tuple[State, str]] = []  # Attributes that could lead to a Module.
         self.weights: set[tuple[int, str]] = set()  # Attributes given, or made from the weights.
         self.forward_hooks: list[tuple[dict[int, Any], int]] = []
         self.backward_hooks: list[Any] = []
         self.kinds: dict[type, Any] = {}  # The classes that are not torch's, and how to make each.
-        self.tables: list[State] = []  # Of parameters and submodules.
+        self.tables: list[State] = []  # Of parameters, buffers and submodules.
+        self._holders: dict[int, tuple[Kind, nn.Module, str]] = {}  # By the id of each table.
         self.root = self._copy(module, "")
 
     def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
         # This runs for every submodule on every call, hence the unrolled loops.
         kind, state = type(module), module.__dict__.copy()
-        children = state["_modules"]
+        children, names, values = state["_modules"], tuple(state), [*state.values()]
         stock: Any = kind if kind in _STOCK else None
         if stock:
             twin: nn.Module = _new(kind)
@@ -64,6 +68,11 @@ class Shell:
         _set(twin, "__dict__", state)
         self.modules.append(module)
         self.states.append(state)
+        settings = self.settings
+        settings.prefixes.append(prefix)
+        settings.names.append(names)
+        settings.values += values
+        state.setdefault(ORIGINAL, id(module))
 
         if (
             state["_forward_hooks"]
@@ -73,7 +82,7 @@ class Shell:
             or self.lane is None
         ):
             self._copy_hooks(module, state)
-        for name in _users_names(tuple(state), stock):
+        for name in _users_names(names, stock):
             if (held := type(state[name])) not in ATOMS and (
                 held is not tuple or not ATOMS.issuperset(map(type, state[name]))
             ):
@@ -86,12 +95,12 @@ class Shell:
                 slots[prefix + name] = table, name, table[name]
         table = state["_buffers"] = state["_buffers"].copy()
         if table:
-            self.buffered.append((module, state))
+            self.buffered.append((module, prefix, state))
             for name in table:
                 if table[name] is not None:
                     slots[prefix + name] = table, name, table[name]
         table = state["_modules"] = {}
-        self.tables += table, state["_parameters"]
+        self.tables += table, state["_parameters"], state["_buffers"]
         for name in children:
             child = children[name]
             if id(child) in self.twins:
@@ -115,7 +124,7 @@ class Shell:
             self.attributes.append((state, name, state[name]))
         elif name in ("_flat_weights", "_flat_weight_refs"):  # An RNN's.
             state[name] = state[name].copy()
-            self.weights.add((id(state), name))
+            self._note_derived(state, name)
         else:
             self.objects.append((state, name))
 
@@ -124,14 +133,31 @@ class Shell:
             table = state[kind] = hooks.visible(state[kind]) if state[kind] else OrderedDict()
             for key, hook in list(table.items()):
                 if "backward" in kind:
+                    if self.lane is not None:
+                        hooks.refuse_unsupported(hook)
                     self.backward_hooks.append(hook)
                     # torch holds the Module of an old-style hook weakly.
                     held = self.twins[id(module)] if not state["_is_full_backward_hook"] else None
                     table[key] = functools.partial(_with_module, hook, module, held)
                 elif name := hooks.derived_weight(hook):
-                    self.weights.add((id(state), name))
+                    self._note_derived(state, name)
+                elif hook in forward_changes.HOOKS:  # Those of an enclosing call's shell.
+                    del table[key]
                 else:
                     self.forward_hooks.append((table, key))
+
+    def _note_derived(self, state: State, name: str) -> None:
+        self.weights.add((id(state), name))
+        self.settings.derived.add((state[ORIGINAL], name))
+
+    def label(self, table: State, key: str) -> Label:
+        """The label for a place in a twin's `__dict__`, or in one of its tables of tensors."""
+        if not self._holders:
+            for module, prefix, state in zip(self.modules, self.settings.prefixes, self.states):
+                self._holders[id(state)] = "attribute", module, prefix
+                self._holders[id(state["_parameters"])] = "parameter", module, prefix
+                self._holders[id(state["_buffers"])] = "buffer", module, prefix
+        return Label(*self._holders[id(table)], key)
 
     def is_like_its_module(self) -> bool:
         """Whether the shell has gained no tensor, submodule or hook that the Module lacks."""

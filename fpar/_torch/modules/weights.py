@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -11,18 +13,24 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.nn.utils import stateless
 from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 
+from fpar._torch.modules.labels import Label
 from fpar._torch.modules.shell import Shell, Slot, State
+from fpar._torch.transforms import is_differentiated
 
 _LAZY = frozenset({UninitializedParameter, UninitializedBuffer})
 _USUAL = frozenset({Tensor, nn.Parameter})
+_ABSENT = object()  # The old value of a buffer that the call registered.
+_Place = tuple[State, str]
 
 
 class Weights:
-    """The tensors of one call."""
+    """The tensors of one call. In a lane, `aliases` protects those that are not copied."""
 
-    def __init__(self, shell: Shell, given: dict[str, Any]) -> None:
-        self._shell, self._given, self._lane = shell, given, shell.lane
-        self._buffers: list[tuple[nn.Module, State, str, Any]] = []
+    def __init__(self, shell: Shell, given: dict[str, Any], aliases: Any) -> None:
+        self._shell, self._given, self._lane, self._aliases = shell, given, shell.lane, aliases
+        self._buffers: list[tuple[Label, State, Any]] = []  # With what the call found in each.
+        self._weights: list[tuple[State, str, Any]] = []  # The same for the other tensors.
+        self._own: set[int] = set()  # The ids of the Module's own tensors that the call uses.
 
     def place(self, module: nn.Module, tie: bool, strict: bool) -> None:
         """Fill the shell as `functional_call` would fill `module`, with torch's errors."""
@@ -57,8 +65,8 @@ class Weights:
             _check({name: own for name, (_, _, own) in left.items()})
         for name in others:
             slots[name] = self._place_by_path(name)
-        if left or self._shell.buffered or self._shell.attributes:
-            self._localise([*left.values()])
+        self._own = {id(own) for _, _, own in left.values()}
+        self._localise()
         self._placed = [(slot := slots[name])[0].get(slot[1]) for name in given]
         self._size = sum(map(len, self._shell.tables))
 
@@ -82,92 +90,167 @@ class Weights:
         self._shell.weights.add((id(table), key))
         return table, key, None
 
-    def _localise(self, left: list[Slot]) -> None:
-        """Bring the Module's own tensors to the lane, and give it buffers that it may write."""
-        shell, lane = self._shell, self._lane
+    def _localise(self) -> None:
+        """Give the lane its own copies of the buffers, and aliases of all other tensors."""
+        shell = self._shell
         self._buffers = [
-            (module, state, key, tensor)
-            for module, state in shell.buffered
+            (Label("buffer", module, prefix, key), state["_buffers"], tensor)
+            for module, prefix, state in shell.buffered
             for key, tensor in state["_buffers"].items()
         ]
-        self._shared = {id(own) for _, _, own in left}
-        if lane is None:
-            return
+        places = [(t, key) for t, key, _ in shell.slots.values() if t.get(key) is not None]
         if self._buffers:
-            tables = {id(state["_buffers"]) for _, state in shell.buffered}
-            left = [slot for slot in left if id(slot[0]) not in tables]
-        if shell.attributes:
-            named = {(id(t), k) for t, k, own in shell.slots.values() if own is None}
-            left += [slot for slot in shell.attributes if (id(slot[0]), slot[1]) not in named]
-        if left:
-            for (table, key, _), moved in zip(left, lane.follow([own for _, _, own in left])):
-                table[key] = moved
-        if filled := [entry for entry in self._buffers if entry[3] is not None]:
-            adopted = lane.adopt(
-                [entry[3] for entry in filled],
-                [id(entry[3]) in self._shared for entry in filled],
-                [entry[1]["training"] for entry in filled],
-            )
-            for (_, state, key, _), private in zip(filled, adopted):
-                state["_buffers"][key] = private
-        self._adopted = [state["_buffers"][key] for _, state, key, _ in self._buffers]
+            tables = {id(table) for _, table, _ in self._buffers}
+            places = [place for place in places if id(place[0]) not in tables]
+        if self._lane is not None:
+            places += self._copy_buffers()
+            named = {(id(t), k) for t, k in places} if shell.attributes else ()
+            attributes = [(t, k) for t, k, own in shell.attributes if (id(t), k) not in named]
+            self._make_aliases(places, attributes)
+            self._buffers = [(label, table, table[label.key]) for label, table, _ in self._buffers]
+        self._weights = [(table, key, table[key]) for table, key in places]
 
-    def settle(self) -> bool:
-        """Pass on the tensors that the call assigned, and say whether none had to be dropped."""
-        lane, whole = self._lane, True
+    def _copy_buffers(self) -> list[_Place]:
+        """Copy the buffers, and return the places of those that are weights in all but name."""
+        copied, differentiated = [], []
+        for label, table, tensor in self._buffers:
+            if tensor is not None and is_differentiated(tensor):
+                differentiated.append((table, label.key))
+            elif tensor is not None:
+                copied.append((label, table, tensor))
+        if copied:
+            labels, tables, tensors = zip(*copied)
+            shared = [id(tensor) in self._own for tensor in tensors]
+            copies = self._lane.state.copy_buffers(self._lane, tensors, labels, shared)
+            for label, table, copy in zip(labels, tables, copies):
+                table[label.key] = copy
+        return differentiated
+
+    def _make_aliases(self, weights: list[_Place], attributes: list[_Place]) -> None:
+        own = self._own
+        given = [(t, k) for t, k in weights if id(t[k]) not in own] if own else weights
+        left = [(t, k) for t, k in weights if id(t[k]) in own] if own else []
+        made: dict[int, Tensor] = {}  # A tensor in several places has one alias.
+        for places, is_own in (given, False), (left, True), (attributes, True):
+            sources = [table[key] for table, key in places]
+            new = {id(x): (x, place) for x, place in zip(sources, places) if id(x) not in made}
+            if new:
+                tensors, firsts = map(list, zip(*new.values()))
+                describe = partial(_describe, self._shell, firsts, is_own)
+                options = {"follow": is_own, "notes_reads": places is attributes}
+                made.update(zip(new, self._aliases.make(tensors, describe, **options)))
+            for (table, key), source in zip(places, sources):
+                table[key] = made[id(source)]
+
+    def settle(
+        self, is_kept: Callable[[State, str], bool], is_whole: Callable[[nn.Module], bool]
+    ) -> bool:
+        """Pass on the tensors that the call assigned, and say whether none had to be dropped.
+
+        Args:
+            is_kept: Whether an assignment to this place is meant for the Module.
+            is_whole: Whether this Module got the rows of all lanes, so that they all did the same.
+        """
+        buffers = self._buffers
         if sum(map(len, self._shell.tables)) != self._size:
-            self._refuse_new_parameters()
-        if lane is None:
-            self._update_buffers()
-        elif self._buffers:
-            whole = self._rebind_buffers()
+            buffers = buffers + self._new_buffers(is_kept)
+        whole = True
+        for label, table, old in buffers:
+            if (new := table.get(label.key)) is not old and is_kept(table, label.key):
+                whole &= self._assign_buffer(label, old, new, is_whole)
+        for table, key, old in self._weights:
+            if (new := table.get(key)) is not old and is_kept(table, key):
+                self._assign_parameter(self._shell.label(table, key), old, new)
         slots = self._shell.slots
         now = [(slot := slots[name])[0].get(slot[1]) for name in self._given]
         if not all(map(is_, now, self._placed)):
             changes = zip(list(self._given), now, self._placed)
-            self._write_back({name: new for name, new, old in changes if new is not old})
+            assigned = {name: new for name, new, old in changes if new is not old}
+            self._write_back({n: new for n, new in assigned.items() if is_kept(*slots[n][:2])})
         return whole
 
     def _write_back(self, assigned: dict[str, Any]) -> None:
         given, lane = self._given, self._lane
         if lane is not None:
-            # All lanes may have this same dict. It must end with the buffers that get their mean.
-            tables = {id(state["_buffers"]) for _, state in self._shell.buffered}
-            buffers = {n: given[n] for n in assigned if id(self._shell.slots[n][0]) in tables}
+            # All lanes may have this same dict. It must end with the tensors that get their mean.
+            kinds = {
+                name: self._shell.label(*self._shell.slots[name][:2]).kind for name in assigned
+            }
+            merged = {name: given[name] for name, kind in kinds.items() if kind != "attribute"}
             lane.take_turns()
-            lane.on_return.insert(0, lambda: given.update(buffers))
+            lane.on_return.insert(0, lambda: given.update(merged))
         given.update(assigned)
 
-    def _refuse_new_parameters(self) -> None:
-        for name, _ in self._shell.root.named_parameters():
-            if name not in self._shell.slots and not name.startswith(tuple(self._shell.scripted)):
-                raise RuntimeError(
-                    f"functional_call: the Module made the parameter {name} as it ran, and each "
-                    "call would draw its own. Call the Module once directly first."
-                )
-
-    def _update_buffers(self) -> None:
-        for module, state, key, old in self._buffers:
-            new = state["_buffers"].get(key)
-            if new is not old and (old is None or id(old) in self._shared):
-                module._buffers[key] = new
-
-    def _rebind_buffers(self) -> bool:
-        whole = True
-        for (module, state, key, _), old in zip(self._buffers, self._adopted):
-            if (new := state["_buffers"].get(key)) is old:
+    def _new_buffers(self, is_kept: Callable[[State, str], bool]) -> list[tuple[Label, State, Any]]:
+        """The buffers that the call registered. A parameter that it registered is an error."""
+        shell, found = self._shell, []
+        known = {(id(table), key) for table, key, _ in shell.slots.values()}
+        known |= {(id(table), label.key) for label, table, _ in self._buffers}
+        twins = set(map(id, shell.states))
+        for prefix, twin in shell.root.named_modules():
+            if prefix and f"{prefix}.".startswith(tuple(shell.scripted)):
                 continue
-            if _layout(new) == _layout(old):
-                self._lane.rebind(old, new)
-            elif key in state["_non_persistent_buffers_set"]:
-                whole = False
+            made_here = id(vars(twin)) not in twins
+            for key, _ in twin.named_parameters(recurse=False):
+                is_new = (id(twin._parameters), key) not in known
+                if is_new and is_kept(twin._parameters, key):
+                    raise RuntimeError(
+                        f"functional_call: the Module made the parameter {prefix and prefix + '.'}"
+                        f"{key} as it ran, and each call would draw its own. Call the Module once "
+                        "directly first."
+                    )
+            for key in () if made_here else twin._buffers:
+                if (id(twin._buffers), key) not in known:
+                    found.append((shell.label(twin._buffers, key), twin._buffers, _ABSENT))
+        return found
+
+    def _assign_buffer(
+        self, label: Label, old: Any, new: Tensor | None, is_whole: Callable[[nn.Module], bool]
+    ) -> bool:
+        """Pass on one assignment, and say whether that was possible."""
+        lane, module, key = self._lane, label.owner, label.key
+        had_tensor = isinstance(old, Tensor)
+        if lane is None:
+            if not had_tensor or id(old) in self._own:
+                module._buffers[key] = new
+        elif had_tensor and new is not None and (_layout(new) == _layout(old) or is_whole(module)):
+            if self._aliases.has(old):
+                self._aliases.rebind(old, new)
             else:
-                raise RuntimeError(
-                    f"functional_call: {type(module).__name__} changed its buffer {key!r} from "
-                    f"{_layout(old)} to {_layout(new)}, so the lanes' values cannot be merged. If "
-                    "it is a cache, register it with persistent=False."
-                )
-        return whole
+                lane.state.rebind(lane, old, new, label)
+        elif is_whole(module):
+            lane.take_turns()
+            lane.state.note_assignment(module._buffers, key, (id(module), key))
+            module._buffers[key] = new if new is None else lane.kept(new)
+        elif label.is_cache:
+            return False
+        elif old is _ABSENT:
+            lane.state.dropped.append(label)
+            return False
+        else:
+            raise RuntimeError(
+                f"functional_call: {type(module).__name__} changed its buffer {key!r} from "
+                f"{_layout(old)} to {_layout(new)}, so the lanes' values cannot be merged. If it "
+                "is a cache, register it with persistent=False. If it is state, call under "
+                "fpar.whole_batch(module)."
+            )
+        return True
+
+    def _assign_parameter(self, label: Label, old: Tensor, new: Any) -> None:
+        """A new Parameter is an update. Any other tensor is derived from one, for this call."""
+        if label.kind != "parameter" or not isinstance(new, nn.Parameter):
+            return
+        if any(new is tensor for _, _, tensor in self._weights):  # The call has tied two weights.
+            return
+        if self._lane is None:
+            if id(old) in self._own:
+                label.owner._parameters[label.key] = new
+        elif self._aliases.has(old):
+            self._aliases.rebind(old, new)
+
+
+def _describe(shell: Shell, places: list[_Place], is_own: bool, i: int) -> tuple[Label, bool]:
+    return shell.label(*places[i]), is_own
 
 
 def _check(tensors: dict[str, Any]) -> None:

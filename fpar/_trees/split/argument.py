@@ -6,11 +6,12 @@ from collections import UserList, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
-from fpar._shards import Shards
+from fpar._layout import Layout, LeafLayout, Split
+from fpar._shards import Shards, layout_of
 from fpar._trees import rows
 from fpar._trees.containers import open_container
 from fpar._trees.leaves import (
@@ -71,6 +72,7 @@ class Argument:
         self.shared: list[int] = []
         self.resident: list[int] = []
         self.arrays: list[int] = []  # Those of which each lane gets a whole copy.
+        self.generators: list[int] = []
         self._converted: dict[int, tuple[Any, Any]] = {}
         whole = self.copied if copy else self.shared
         kinds = set(map(type, self.leaves))
@@ -81,6 +83,9 @@ class Argument:
             if type(leaf) not in PLAIN_TENSORS:
                 if type(leaf) is Shards:
                     self.resident.append(position)
+                    continue
+                if isinstance(leaf, Generator) and dim != "items":
+                    self.generators.append(position)
                     continue
                 if isinstance(leaf, Tensor):
                     self._note_subclass(position, leaf)
@@ -142,7 +147,9 @@ class Argument:
             raise ValueError(
                 f"{self.caller}: {self.path(position)} has {count} rows{along}, but "
                 f"{self.path(self.split[0])} has {self.rows}.\n"
-                f"To give every device all of it, pass {self._remedy(position, None)}."
+                f"If it is not batch data, pass {self._remedy(position, None)} to give every "
+                "device all of it. If one of them has several entries for each row, such as an "
+                'image\'s patches, make it a list with one item for each row, and use "items".'
             )
         self.rows = count
         self.split.append(position)
@@ -152,7 +159,10 @@ class Argument:
             raise TypeError(
                 f"{self.caller}: {self.path(position)} is a {type(leaf).__name__} that holds "
                 "tensors, and fpar cannot open it. Use a dataclass, a dict or a registered pytree "
-                f"node; to give every device the same object, pass {self._remedy(position, None)}."
+                "node. If it is a batch, such as one of graphs, make it a list of its samples, "
+                f"pass {self._remedy(position, 'items')}, and collate them in your function. Only "
+                f"if it is not batch data, pass {self._remedy(position, None)} to give every "
+                "device the same object."
             )
         if is_sequence(leaf) or (isinstance(leaf, _LIST_LIKE) and len(leaf)):
             first = "" if is_sequence(leaf) else "make it a list and "
@@ -173,6 +183,24 @@ class Argument:
 
     def shards(self) -> Iterator[tuple[int, Shards[Any]]]:
         return ((position, self.leaves[position]) for position in self.resident)
+
+    def has_pieces(self) -> bool:
+        """Whether the layout of any of its Shards says that the lanes hold pieces of a tensor."""
+        return any((layout := layout_of(x)) and layout.has_splits for _, x in self.shards())
+
+    def layout(self, sizes: Sequence[int] | None) -> Layout:
+        """The layout of the Shards that delivering this argument makes."""
+        found: dict[str, LeafLayout] = {}
+        split, paths = set(self.split), self.structure._replace(name="").paths()
+        for position, (path, leaf, dim) in enumerate(zip(paths, self.leaves, self.dims)):
+            splits = (Split(0, dim, tuple(sizes or ())),) if position in split else ()
+            if isinstance(leaf, Tensor) and not leaf.is_nested:
+                found[path] = LeafLayout(tuple(leaf.shape), splits)
+            elif splits and dim == "items":
+                found[path] = LeafLayout((), splits)
+            elif type(leaf) is Shards and (inner := layout_of(leaf)):
+                found |= {path + rest: layout for rest, layout in inner.leaves.items()}
+        return Layout(found)
 
     def batch_is_resident(self) -> bool:
         return bool(self.resident) and any(self.dims[i] is not None for i in self.resident)

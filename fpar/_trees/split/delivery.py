@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fpar._group import Group
 from fpar._shards import entries
+from fpar._torch.random import SplitGenerators
 from fpar._transfer import are_constants_on_host
 from fpar._trees.leaves import are_dense_on_host, is_array, keep_subclass
 from fpar._trees.mapping import Tensors, distinct, tree_leaves
@@ -24,6 +25,7 @@ class Delivery:
         sizes: The rows for each lane of the group.
         lanes: The entry of resident leaves that belongs to each lane of the group.
         guard: Whether backward refuses copies whose source has changed.
+        generators: Where the call keeps the lanes' generators, if it has other arguments too.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Delivery:
         lanes: Sequence[int] | None = None,
         *,
         guard: bool = True,
+        generators: SplitGenerators | None = None,
     ) -> None:
         self.argument = argument
         self.leaves: dict[int, list[Any]] = {}
@@ -45,10 +48,16 @@ class Delivery:
         if argument.split:
             assert sizes is not None
             self._deal(group, sizes)
+        self._pieces = [piece for _, pieces, _ in self.origins for piece in pieces]
         if argument.copied:
             self._spread(group, argument.copied, True, guard)
         if argument.shared:
             self._spread(group, argument.shared, False, guard)
+        if argument.generators:
+            generators = generators or SplitGenerators(len(group.devices))
+            for lane, leaves in self.leaves.items():
+                for position in argument.generators:
+                    leaves[position] = generators.for_lane(leaves[position], lane)
         for lane, leaves in self.leaves.items():
             for position in argument.arrays:
                 leaves[position] = leaves[position].copy()
@@ -64,6 +73,10 @@ class Delivery:
         for to, sources, tensors in self.origins:
             if to == lane:
                 yield from zip(tensors, sources)
+
+    def pieces(self) -> list[Tensor]:
+        """Those of the caller's tensors in `given` that are one lane's rows of a larger one."""
+        return self._pieces
 
     def _deal(self, group: Group, sizes: Sequence[int]) -> None:
         argument, caller = self.argument, self.argument.caller

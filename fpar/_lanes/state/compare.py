@@ -1,0 +1,71 @@
+"""The arithmetic of merging copies. Nothing here makes the host wait for a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fpar._torch.memory import largest_of_each
+from fpar._trees.leaves import is_inexact
+
+# How many units in the last place count as rounding. Lanes that run the same ops usually get the
+# same bits, but atomic additions and devices of different kinds do not.
+_ULPS, _ULPS_IN_HALF_PRECISION = 16, 2
+
+
+def same_values(a: Tensor, b: Tensor) -> Tensor:
+    """A flag for whether two tensors are equal, taking NaN as equal to itself."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return torch.zeros((), dtype=torch.bool, device=a.device)
+    return _equal(a, b).all()
+
+
+def differ(copies: Sequence[Tensor], sizes: list[int], befores: list[Tensor | None]) -> Tensor:
+    """For each tensor in the flat `copies`, a flag for whether they differ by more than rounding.
+
+    The rounding error of an element is relative to that element, or to the largest change that was
+    made to the tensor, since the terms of a sum may cancel. `befores` are the old values, if any.
+    """
+    first, *others = copies
+    if not is_inexact(first):
+        unequal = torch.stack([first != other for other in others]).any(0)
+        return largest_of_each(unequal.float().split(sizes)) > 0
+    precision = torch.finfo(first.dtype)
+    tolerance = precision.eps * (_ULPS if precision.bits > 16 else _ULPS_IN_HALF_PRECISION)
+    first = _widened(first)
+    allowed = tolerance * _finite(first.abs())
+    excess = torch.zeros_like(allowed)
+    for other in map(_widened, others):
+        gap = torch.where(_equal(first, other), 0, (other - first).abs())
+        excess = torch.maximum(excess, gap.nan_to_num(torch.inf) - allowed)
+    old = [
+        first.new_zeros(size) if before is None else before.reshape(-1).to(first.dtype)
+        for before, size in zip(befores, sizes)
+    ]
+    change = _finite((first - torch.cat(old)).abs())
+    return largest_of_each(excess.split(sizes)) > tolerance * largest_of_each(change.split(sizes))
+
+
+def weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    """In the values' dtype, and exact wherever they all agree."""
+    first, whole = values[0], sum(weights)
+    inexact = is_inexact(first)
+    start = _widened(first) if inexact else first.long()
+    offset = torch.zeros_like(start)
+    for value, weight in zip(values[1:], weights[1:]):
+        offset = offset + torch.where(value == first, 0, value.to(start.dtype) - start) * weight
+    return (start + (offset / whole if inexact else (2 * offset + whole) // (2 * whole))).to(first)
+
+
+def _equal(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b) | ((a != a) & (b != b)) if is_inexact(a) else a == b
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0, 0, 0)

@@ -1,0 +1,304 @@
+"""Keep each lane's copies of the tensors that Modules may write."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fpar import _streams as streams
+from fpar._group import Group
+from fpar._lanes.lane import Lane
+from fpar._lanes.state.races import Races
+from fpar._streams import Place
+from fpar._torch.context import without_modes
+from fpar._torch.memory import share_memory
+from fpar._torch.modules.labels import Label
+from fpar._torch.modules.settings import ModuleSettings
+from fpar._torch.transforms import rewrapped, unwrapped, versions
+from fpar._transfer import move
+from fpar._trees.containers import open_container
+
+
+class Delivered(Protocol):
+    """An argument that the lanes have been given."""
+
+    @property
+    def trees(self) -> Any:
+        """By lane."""
+
+    def given(self, lane: int) -> Iterable[tuple[Tensor, Tensor | None]]:
+        """Each of a lane's tensors with the caller's behind it, or with None if it is resident."""
+
+    def pieces(self) -> Iterable[Tensor]:
+        """Those of the caller's tensors in `given` that are one lane's rows of a larger one."""
+
+
+@dataclasses.dataclass
+class Entry:
+    """One tensor of the caller's, and the lanes' copies. None is inside a transform's wrappers."""
+
+    label: Label
+    target: Tensor
+    before: Tensor  # The target, or a snapshot of it if a lane works on the target itself.
+    place: Place  # Where `before` is ready.
+    copies: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    # The version of each copy when it was made, or None if it is known to have been written.
+    versions: dict[int, int | None] = dataclasses.field(default_factory=dict)
+    replaced: bool = False  # A lane assigned another tensor in its place.
+    compare_only: bool = False  # The Module has been updated already, by assignment.
+    must_agree: bool = True  # For an attribute, whether it is an error if the copies differ.
+
+    def written(self) -> bool:
+        """Whether a write is known of. One through `.data` or by a fused kernel is not."""
+        return versions(list(self.copies.values())) != list(self.versions.values())
+
+
+class StateTable:
+    """The Module state of one call.
+
+    A tensor that is neither the Module's nor an argument may be shared through a closure, or may
+    have been made in the lane and be read there afterwards. To suit both, one lane works on such a
+    tensor itself, and any others on copies of how it was.
+
+    Attributes:
+        entries: By the id of each one's target.
+        exempt: The ids of arguments that lanes were allowed to write to.
+        moved: For the id of each argument that now has memory of its own, the tensor that it was.
+        has_written_weights: Whether there is an entry for a tensor that lanes got as an alias.
+        used: For each lane, the tensors that it made aliases of, by id.
+        snapshots: For some tensors that lanes share, a copy that shows whether a kernel wrote them.
+        undo: For each attribute or container that lanes have changed, how to put it back.
+        published: The ids of the tensors that lanes have stored in those.
+        dropped: The buffers that a lane registered, and that the Module does not get.
+    """
+
+    def __init__(self, group: Group, deliveries: Sequence[Delivered], parent: Lane | None) -> None:
+        self.group, self.deliveries, self.parent = group, deliveries, parent
+        self.entries: dict[Hashable, Entry] = {}
+        self.exempt: set[int] = set()
+        self.moved: dict[int, Tensor] = {}
+        self.has_written_weights: bool = parent is not None and parent.state.has_written_weights
+        self.used: dict[int, dict[int, weakref.ref[Tensor]]] = {lane: {} for lane in group.places}
+        self.snapshots: dict[int, Entry] = {}
+        self.undo: dict[Hashable, Callable[[], None]] = {}
+        self.published: set[int] = set()
+        self.dropped: list[Label] = []
+        self.races: Races = Races()
+        self._known: dict[tuple[int, int], tuple[Tensor, Entry]] = {}  # By lane and tensor.
+        self._origins: dict[int, dict[int, Tensor | None]] = {}
+        self._own: dict[int, dict[int, Tensor]] = {}
+        self._places: dict[int, dict[int, list[tuple[Any, Any, Tensor]]]] = {}
+        self._lock = threading.RLock()
+
+    def copy_buffers(
+        self, lane: Lane, buffers: list[Tensor], labels: list[Label], shared: list[bool]
+    ) -> list[Tensor]:
+        """What the lane may write in place of buffers. `shared` marks the Module's own."""
+        bases = list(map(unwrapped, buffers))
+        copies = self.private_copies(lane, bases, labels, shared)
+        results = [b if a is c else rewrapped(c, b) for a, b, c in zip(bases, buffers, copies)]
+        return lane.writable(results)
+
+    def private_copies(
+        self, lane: Lane, bases: list[Tensor], labels: list[Label], shared: list[bool]
+    ) -> list[Tensor]:
+        """The lane's copy of each plain tensor, made now if it has none."""
+        with self._lock, without_modes():
+            copies = [self._copy(lane, *facts) for facts in zip(bases, labels, shared)]
+            for base, copy in zip(bases, copies):
+                if copy is not base and not base.requires_grad:
+                    self._substitute(lane.index, base, copy)
+        return copies
+
+    def private_weight(self, lane: Lane, base: Tensor, label: Label) -> Tensor:
+        """`private_copies` for a tensor that other lanes may be reading through their aliases."""
+        table: Any = self
+        while table is not None:
+            table.has_written_weights, table = True, table.parent and table.parent.state
+        return self.private_copies(lane, [base], [label], [True])[0]
+
+    def _copy(
+        self, lane: Lane, base: Tensor, label: Label, shared: bool, direct: bool = True
+    ) -> Tensor:
+        if entry := self.entry_of(lane.index, base):
+            return entry.copies[lane.index]
+        origins = self.origins(lane.index)
+        if (original := origins.get(id(base), base)) is None:  # Resident, so the lane's own.
+            return base
+        target, shared = original, shared or id(base) in origins
+        if self.parent is not None:  # Other lanes of the enclosing call may be using it too.
+            target = self.parent.private_copy(target, label, shared)
+            if target.device == self.parent.device:  # That copy is ready on the parent's stream.
+                streams.hand_over([target], self.parent.place, streams.current(target.device))
+        own = label.kind == "buffer" and self._was_copied_for(lane.index, base, original)
+        here = target.device == lane.device
+        alone = len(self.group.devices) == 1 and not lane.call.micro_batches
+        if direct and here and alone and not own:
+            self.exempt |= {id(base), id(target)}
+            return target
+        if (entry := self.entries.get(id(target))) is None:
+            before = target if shared else target.clone()
+            entry = Entry(label, target, before, streams.current(target.device))
+            self.entries[id(target)] = entry
+        if own:
+            copy = base
+            self.exempt.add(id(base))
+        elif lane.index in entry.copies:  # The lane was given this tensor twice.
+            copy = entry.copies[lane.index]
+        elif here and entry.before is not target and not entry.copies:
+            copy = target
+        elif base.device == lane.device and entry.before is original:
+            copy = base.clone()
+        else:
+            (copy,) = move([entry.before], lane.place, entry.place, copy=True)
+        entry.versions.setdefault(lane.index, versions([copy])[0])
+        self._remember(lane.index, entry, copy, base)
+        return copy
+
+    def _was_copied_for(self, lane: int, base: Tensor, original: Tensor) -> bool:
+        """Whether the lane's argument is a copy, and no other lane on its card has the same one."""
+        if base is original or original.requires_grad or share_memory(base, original):
+            return False
+        return not any(id(base) in self.origins(i) for i in self.group.places if i != lane)
+
+    def _remember(self, lane: int, entry: Entry, copy: Tensor, *others: Tensor) -> None:
+        entry.copies[lane] = copy
+        for tensor in copy, *others:
+            self._known[lane, id(tensor)] = tensor, entry
+
+    def entry_of(self, lane: int, tensor: Tensor) -> Entry | None:
+        """The entry for a tensor that the lane has a copy of, or for that copy."""
+        known = self._known.get((lane, id(tensor)))
+        return known[1] if known else None
+
+    def has_copy(self, lane: int, base: Tensor) -> bool:
+        """Whether the lane has to read a copy, because the tensor does not hold its value."""
+        if (target := self.origins(lane).get(id(base), base)) is None:
+            return False
+        entry = self.entries.get(id(target))
+        if entry is not None and (lane in entry.copies or entry.before is not target):
+            return True
+        return self.parent is not None and self.parent.state.has_copy(self.parent.index, target)
+
+    def rebind(self, lane: Lane, old: Tensor, new: Tensor, label: Label) -> None:
+        """The Module assigned `new` in place of `old`, which autograd may have saved."""
+        old, new = unwrapped(old), unwrapped(new)
+        with self._lock, without_modes():
+            # A lone lane has been working on the tensor itself, so it has no entry yet.
+            copy = self._copy(lane, old, label, True, direct=False)
+            if (entry := self.entry_of(lane.index, copy)) is None:
+                old.copy_(new)  # It is resident.
+                return
+            entry.versions[lane.index], entry.replaced = None, True
+            self._remember(lane.index, entry, new.detach(), new)
+
+    def work_in_place(self, lane: Lane, entry: Entry) -> None:
+        """Write the lane's copy to the target now, since the lane may read that next."""
+        with self._lock, without_modes():
+            copy, target = entry.copies[lane.index], entry.target
+            if copy is not target and (copy.shape, copy.device) == (target.shape, target.device):
+                if entry.before is target:
+                    entry.before, entry.place = target.clone(), streams.current(target.device)
+                target.data.copy_(copy)
+
+    def compare_later(self, lane: Lane, label: Label, tensors: list[Tensor], strict: bool) -> None:
+        """The Module assigned state to an attribute, which should be the same in every lane."""
+        with self._lock, without_modes():
+            parts = [unwrapped(tensor).detach().reshape(-1).to(lane.device) for tensor in tensors]
+            value = torch.cat(parts)
+            fresh = Entry(label, value, value, lane.place, compare_only=True, must_agree=strict)
+            entry = self.entries.setdefault((id(label.owner), label.key), fresh)
+            entry.copies[lane.index], entry.versions[lane.index] = value, None
+
+    def note_assignment(self, table: dict[str, Any], name: str, key: Hashable) -> None:
+        """A lane is about to assign to one of the Module's own dicts."""
+        if name in table:
+            self.undo.setdefault(key, functools.partial(table.__setitem__, name, table[name]))
+        else:
+            self.undo.setdefault(key, functools.partial(table.pop, name, None))
+
+    def note_call(self, lane: Lane, settings: ModuleSettings) -> None:
+        """Record how the lane found a Module, here and in every enclosing call."""
+        if len(self.group.places) > 1:
+            self.races.note(lane.index, settings)
+        if self.parent is not None:
+            self.parent.state.note_call(self.parent, settings)
+
+    def snapshot(self, lane: Lane, base: Tensor, label: Label) -> None:
+        with self._lock, without_modes():
+            if id(base) not in self.snapshots:
+                self.snapshots[id(base)] = Entry(label, base, base.clone(), lane.place)
+
+    def origins(self, lane: int) -> dict[int, Tensor | None]:
+        """The caller's tensor behind each that the lane was given; None for resident ones."""
+        if lane not in self._origins:
+            self._origins[lane] = {
+                id(unwrapped(tensor)): None if source is None else unwrapped(source)
+                for delivery in self.deliveries
+                for tensor, source in delivery.given(lane)
+            }
+        return self._origins[lane]
+
+    def own_objects(self, lane: int) -> dict[int, Tensor]:
+        """By id, the plain tensor inside each argument that was made for this lane alone."""
+        with self._lock:
+            if not self._own:
+                made = {
+                    i: {
+                        id(tensor): unwrapped(tensor)
+                        for delivery in self.deliveries
+                        for tensor, source in delivery.given(i)
+                        if source is not None and tensor is not source
+                    }
+                    for i in self.group.places
+                }
+                holders = Counter(key for own in made.values() for key in own)
+                for i, own in made.items():
+                    self._own[i] = {key: base for key, base in own.items() if holders[key] == 1}
+        return self._own[lane]
+
+    def note_move(self, lane: Lane, tensor: Tensor, old: Tensor) -> None:
+        """The Python object `tensor` is on the lane's own memory now, and `old` on what it had."""
+        if id(tensor) in self.own_objects(lane.index):
+            self.moved.setdefault(id(tensor), old)
+
+    def _substitute(self, lane: int, base: Tensor, copy: Tensor) -> None:
+        """Put the copy into the lane's own arguments, so that it can read its updates there."""
+        if id(base) not in self.origins(lane):
+            return
+        if lane not in self._places:
+            self._places[lane] = {}
+            for delivery in self.deliveries:
+                _find_places(delivery.trees[lane], self._places[lane])
+        for container, key, tensor in self._places[lane].pop(id(base), ()):
+            present = key in container if isinstance(container, dict) else key < len(container)
+            if present and container[key] is tensor and not tensor.requires_grad:
+                container[key] = rewrapped(copy, tensor)
+
+    def roll_back(self) -> None:
+        """Undo what the lanes of a failed call did to the caller's tensors and attributes."""
+        with without_modes():
+            for entry in *self.entries.values(), *self.snapshots.values():
+                if entry.before is not entry.target and entry.before.shape == entry.target.shape:
+                    with streams.on(entry.place):
+                        entry.target.data.copy_(entry.before)
+        for undo in reversed(self.undo.values()):
+            undo()
+
+
+def _find_places(tree: Any, places: dict[int, list[tuple[Any, Any, Tensor]]]) -> None:
+    """Note the dict or list that holds each tensor, by the id of the plain tensor inside it."""
+    if opened := open_container(tree):
+        for key, child in zip(opened[0].keys, list(opened[1])):
+            if not isinstance(child, Tensor):
+                _find_places(child, places)
+            elif isinstance(tree, (dict, list)):
+                places.setdefault(id(unwrapped(child)), []).append((tree, key, child))

@@ -1,0 +1,81 @@
+"""Check that resident parameters which count as replicas really are the same in every lane."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from fpar import _streams as streams
+from fpar._alerts import warn, when_known
+from fpar._group import Group
+from fpar._torch.context import without_modes
+from fpar._torch.memory import can_alias
+from fpar._torch.transforms import unwrapped
+
+_PERIOD = 256  # Steps are checked at each power of two, and then at this interval.
+_CHUNK = 1 << 20  # Elements, to bound the memory that a checksum takes.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class ReplicaCheck:
+    """The checks of one training step. Each reads all the parameters, so they are spaced out."""
+
+    def __init__(self) -> None:
+        self._steps: Counter[Hashable] = Counter()
+        self._warned = False
+
+    def is_due(self, kind: Hashable) -> bool:
+        """Whether to check the next step on parameters of this kind."""
+        step = self._steps[kind] + 1
+        return not self._warned and (
+            step % _PERIOD == 0 or (step < _PERIOD and step.bit_count() == 1)
+        )
+
+    def count(self, kind: Hashable) -> None:
+        self._steps[kind] += 1
+
+    def run(self, group: Group, replicas: dict[int, list[Tensor]], paths: Sequence[str]) -> None:
+        """Warn if the lanes' tensors at one of these paths differ."""
+        with without_modes():
+            parts = {}
+            for lane, place in group.places.items():
+                with streams.on(place):
+                    sums = [_checksum(unwrapped(tensor), place.device) for tensor in replicas[lane]]
+                    parts[lane] = [torch.stack(sums)]
+            each = torch.stack([sums for (sums,) in group.collect(parts, group.home)])
+            report = functools.partial(self._report, group.caller, paths)
+            # The processes of a job have to stop checking at the same step.
+            when_known((each != each[0]).any(0), report, len(group.places) < len(group.devices))
+
+    def _report(self, caller: str, paths: Sequence[str], differ: list[bool], late: bool) -> None:
+        if self._warned or not (names := list(compress(paths, differ))):
+            return
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        warn(
+            f"{caller}: the lanes {'had' if late else 'have'} different values for {names[0]}"
+            f"{others}, but Shards count as replicas unless their layout says otherwise, "
+            "so the gradients are summed. If they are pieces, restore their layout with "
+            "fpar.Shards(values, devices, like=old). If they are replicas, give each the same "
+            "update: draw any noise once, and replicate it."
+        )
+        self._warned = True
+
+
+def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
+    """A sum of the elements' bits, each weighted by its position. It is exact in any order."""
+    total = torch.zeros((), dtype=torch.long, device=device)
+    if not can_alias(tensor) or not tensor.numel():
+        return total
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    bits = flat.view(_INTEGERS.get(flat.itemsize, torch.long)).to(device)
+    for number, chunk in enumerate(bits.split(_CHUNK)):
+        start = 2 * number * _CHUNK + 1
+        weights = torch.arange(start, start + 2 * len(chunk), 2, device=device)
+        # Mixing in the high bits keeps a change of sign or exponent from overflowing to nothing.
+        total += (weights * (chunk ^ (chunk >> (4 * bits.itemsize)))).sum()
+    return total

@@ -1,0 +1,137 @@
+"""Find the Python objects that a function can reach, and so that its lanes would share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterator
+from types import CellType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpar._torch.modules.objects import ATOMS, CONTAINERS, global_names, is_inert, is_table, refill
+from fpar._torch.modules.settings import tables_of
+
+ABSENT = object()
+
+
+@dataclasses.dataclass
+class Holder:
+    """One dict, list or other place that holds values.
+
+    Attributes:
+        path: What the user would call it. Its entries' paths begin with this.
+        dotted: Whether its entries are attributes or variables.
+        kind: "parameter", "buffer" or "attribute" for a Module's own tables, or else "object".
+        module: The Module that it belongs to, directly or through other objects.
+        names: For a function's globals, the names that the function uses.
+    """
+
+    store: Any
+    path: str
+    dotted: bool
+    kind: str
+    module: nn.Module | None
+    names: frozenset[str] | None = None
+    hidden: frozenset[str] = frozenset()  # Entries that are torch's business.
+
+    def read(self) -> dict[Any, Any]:
+        """The entries. A list or a set has one, with a list of its items."""
+        store = self.store
+        if isinstance(store, CellType):
+            try:
+                return {None: store.cell_contents}
+            except ValueError:  # It has not been assigned yet.
+                return {}
+        if not isinstance(store, dict):
+            return {None: list(store)}
+        keys = list(store) if self.names is None else sorted(self.names & store.keys())
+        return {key: store[key] for key in keys if key not in self.hidden}
+
+    def write(self, key: Any, value: Any) -> None:
+        if not isinstance(self.store, dict):
+            refill(self.store, value)
+        elif value is ABSENT:
+            del self.store[key]
+        else:
+            self.store[key] = value
+
+    def path_of(self, key: Any) -> str:
+        if key is None:
+            return self.path
+        return f"{self.path}.{key}".lstrip(".") if self.dotted else f"{self.path}[{key!r}]"
+
+
+@dataclasses.dataclass
+class Found:
+    """A tensor or a generator, with its path and the holder that it was found in."""
+
+    value: Any
+    path: str
+    holder: Holder | None
+
+
+def walk(root: Any, path: str, seen: dict[int, Any]) -> Iterator[Holder | Found]:
+    """All that `root` leads to and that is not yet in `seen`, nearest first."""
+    level: list[tuple[Any, str, Holder | None]] = [(root, path, None)]
+    while level:
+        current, level = level, []
+        for value, path, parent in current:
+            if type(value) in ATOMS or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if issubclass(type(value), (Tensor, torch.Generator)):
+                yield Found(value, path, parent)
+                continue
+            level += [(part, path + step, parent) for step, part in _fixed_parts(value)]
+            for holder in _holders(value, path, parent and parent.module):
+                yield holder
+                for key, entry in holder.read().items():
+                    if isinstance(holder.store, (dict, CellType)):
+                        level.append((entry, holder.path_of(key), holder))
+                    else:
+                        level += [(item, f"{path}[{i}]", holder) for i, item in enumerate(entry)]
+
+
+def _fixed_parts(value: Any) -> list[tuple[str, Any]]:
+    """What an object refers to and cannot be made to replace."""
+    kind = type(value)
+    if kind is MethodType:
+        return [("", value.__func__), ("", value.__self__)]
+    if kind is FunctionType:
+        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        return [("", default) for default in defaults]
+    if issubclass(kind, functools.partial):
+        return [("", part) for part in (value.func, *value.args, *value.keywords.values())]
+    if issubclass(kind, tuple):
+        return [] if is_table(value) else [(f"[{i}]", item) for i, item in enumerate(value)]
+    calls = (vars(kind).get(name) for name in ("__call__", "forward"))
+    return [("", call) for call in calls if type(call) is FunctionType]
+
+
+def _holders(value: Any, path: str, module: Any) -> Iterator[Holder]:
+    kind = type(value)
+    if issubclass(kind, nn.Module):
+        for table_kind, table, hidden in tables_of(value):
+            yield Holder(table, path, True, table_kind, value, hidden=hidden)
+    elif kind is FunctionType:
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
+            yield Holder(cell, name, True, "object", None)
+        if names := global_names(value.__code__):
+            yield Holder(value.__globals__, "", True, "object", None, names)
+    elif issubclass(kind, CONTAINERS):
+        weights = isinstance(value, dict) and isinstance(next(iter(value.values()), 0), Tensor)
+        if weights or not is_table(value):
+            yield Holder(value, path, False, "object", module)
+    elif kind.__dictoffset__ and _may_hold_state(kind):
+        yield Holder(vars(value), path, True, "object", module)
+
+
+def _may_hold_state(kind: type) -> bool:
+    """The standard library's objects, such as locks and queues, are made to be shared."""
+    package = kind.__module__.partition(".")[0]
+    safe = package in sys.stdlib_module_names or package == "fpar"
+    return kind is SimpleNamespace or package == "__main__" or not (safe or is_inert(kind))

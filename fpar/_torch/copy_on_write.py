@@ -1,0 +1,213 @@
+"""Tensor classes that tell the lane before a write, so that it can give them memory of their own.
+
+They override `.data` and the in-place methods, and nothing else, so an op that only reads such a
+tensor costs nothing extra. A tensor has one of these classes only while a Module's call is running.
+
+`torch._lazy_clone` would catch every kind of write, but it refuses the memory-mapped storage of a
+pretrained model.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from fpar._torch.compiling import never_compiled
+from fpar._torch.here import here
+from fpar._torch.transforms import untransformed, unwrapped
+
+_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
+_WRITERS = [
+    *{name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")}
+    - {"requires_grad_", "detach_", "share_memory_"},
+    *(f"__i{name}__" for name in _OPERATORS.split()),
+    "__setitem__",
+]
+_METADATA = frozenset({"__get__", "__len__", "dim", "numel", "size"})
+_COMPILER = ("torch._dynamo", "torch._functorch._aot", "torch._inductor", "torch._subclasses")
+_NO_OVERRIDE: Any = torch._C._disabled_torch_function_impl
+_data: Any = Tensor.data
+_grad: Any = Tensor.grad
+
+plain_classes: dict[type, type] = {}  # For each class made here, the class that it stands for.
+set_class: Callable[[Tensor, type], None] = vars(object)["__class__"].__set__
+data_of: Callable[[Tensor], Tensor] = _data.__get__
+set_data: Callable[[Tensor, Tensor], None] = _data.__set__
+
+
+@functools.cache
+def copy_on_write_class(kind: type, notes_reads: bool = False) -> type | None:
+    """The class for an alias of a tensor of class `kind`, or None if `kind` overrides torch's ops.
+
+    With `notes_reads`, the lane is also told when an op first uses the tensor's values.
+    """
+    base: Any = plain_classes.get(kind, kind)
+    if base is not Tensor and (
+        base.__torch_function__ is not _NO_OVERRIDE
+        or base.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        return None
+    if base is not kind:
+        return copy_on_write_class(base, notes_reads)
+    members: dict[str, Any] = {name: _writer(getattr(base, name)) for name in _WRITERS}
+    members |= {
+        "__slots__": (),
+        "__module__": base.__module__,
+        "__torch_function__": classmethod(_note_read) if notes_reads else _NO_OVERRIDE,
+        "__setattr__": _set_attribute,
+        "__deepcopy__": lambda self, memo: copy.deepcopy(_plain(self), memo),
+        "__reduce_ex__": lambda self, protocol: _plain(self).__reduce_ex__(protocol),
+        "data": property(_get_data, set_data),
+        "grad": property(_get_grad, _grad.__set__),
+        "requires_grad_": _set_requires_grad,
+        "detach_": functools.partialmethod(_set_requires_grad, False),
+    }
+    if not issubclass(base, nn.Parameter):
+        members["_is_param"] = property(_is_param)
+    made = type(base)(base.__name__, (base,), members)
+    plain_classes[made] = base
+    return made
+
+
+def alias_of(tensor: Tensor, kind: type) -> Tensor:
+    """A new object of class `kind` with the memory, graph, version and attributes of `tensor`."""
+    alias: Tensor = tensor.as_subclass(kind)
+    object.__setattr__(alias, "__dict__", vars(tensor))
+    return alias
+
+
+def move_to_memory(alias: Tensor, memory: Tensor, own_version: bool) -> Tensor | None:
+    """Make `alias` use the memory of a plain tensor, and keep its place in the graph.
+
+    An alias shares its version counter with its source and with the other lanes' aliases, so an
+    in-place method would invalidate all that they have saved for backward. With `own_version` it
+    gets a new counter. That takes a new tensor inside the same Python object, and the old tensor is
+    returned in another.
+    """
+    is_plain = unwrapped(alias) is alias
+    if is_plain and not (own_version or alias.is_inference()):
+        with untransformed():
+            set_data(alias, memory)
+        return None
+    with torch.inference_mode(False), torch.enable_grad():
+        if is_plain:
+            with untransformed():
+                new = Tensor.clone(alias)
+        else:
+            new = Tensor.clone(alias)
+        with untransformed():
+            set_data(unwrapped(new), memory)
+    swap_contents(alias, new)
+    return new
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange the tensors inside two Python objects. What autograd has saved is unaffected."""
+    torch.clear_autocast_cache()  # It refers to the tensors weakly, and torch would refuse.
+    torch._C._swap_tensor_impl(first, second)
+
+
+def _owner(tensor: Tensor) -> Any:
+    """The `Aliases` that made this alias, if they belong to the lane that this thread serves."""
+    return None if here.lane is None else here.lane.maker_of(tensor)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    plain = alias_of(tensor.detach(), plain_classes[type(tensor)])
+    return plain.requires_grad_(tensor.requires_grad)
+
+
+def _asked_by_compiler(depth: int = 2) -> bool:
+    """The compiler inspects its inputs' `.data` and `.grad`, which says nothing of the Module."""
+    return sys._getframe(depth).f_globals.get("__name__", "").startswith(_COMPILER)
+
+
+def _stop_compiling() -> None:
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break("fpar gives each lane its own copy of a weight that it writes")
+
+
+def _writer(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    @never_compiled
+    def write(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        _stop_compiling()
+        if aliases := _owner(self):
+            aliases.before_write(self, in_place=True)
+        return method(self, *args, **kwargs)
+
+    return write
+
+
+@never_compiled
+def _get_data(self: Tensor) -> Tensor:
+    _stop_compiling()
+    if not _asked_by_compiler() and (aliases := _owner(self)):
+        aliases.before_write(self, in_place=False)
+    return data_of(self)
+
+
+@never_compiled
+def _get_grad(self: Tensor) -> Tensor | None:
+    """An alias that has no gradient of its own shows the caller's, as `zero_grad` expects."""
+    _stop_compiling()
+    own = _grad.__get__(self) if self.is_leaf or self.retains_grad else None
+    if own is not None or _asked_by_compiler() or not (aliases := _owner(self)):
+        return own
+    return aliases.origin(self).grad if aliases.has_origin(self) else None
+
+
+@never_compiled
+def _set_attribute(self: Tensor, name: str, value: Any) -> None:
+    _stop_compiling()
+    aliases = _owner(self) if name in ("data", "grad", "requires_grad") else None
+    if aliases and name == "requires_grad":
+        return aliases.set_requires_grad(self, value)
+    if aliases and name == "data":
+        aliases.before_write(self, in_place=False)
+    elif aliases and value is None and aliases.has_origin(self):
+        origin = aliases.origin(self)
+        # Freed inside the setter, it would release the GIL while other lanes read the field.
+        gradient, origin.grad = origin.grad, None
+        del gradient
+    object.__setattr__(self, name, value)
+
+
+def _set_requires_grad(self: Tensor, requires_grad: bool = True) -> Tensor:
+    self.requires_grad = requires_grad
+    return self
+
+
+def _is_param(self: Tensor) -> bool:
+    # The first run of a compiled graph refuses every subclass of Tensor that is not a Parameter,
+    # and `isinstance(tensor, Parameter)` looks here.
+    return sys._getframe(2).f_code.co_name == "__torch_dispatch__" and _asked_by_compiler(3)
+
+
+@never_compiled
+def _note_read(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if not torch.compiler.is_dynamo_compiling() and not _reads_no_values(func):
+        unread: list[Any] = [
+            leaf for leaf in _pytree.tree_leaves((args, kwargs)) if type(leaf) is cls
+        ]
+        for tensor in unread:
+            set_class(tensor, copy_on_write_class(cls))  # type: ignore[arg-type]
+            if aliases := _owner(tensor):
+                aliases.read.add(id(tensor))
+        if unread:
+            return func(*args, **kwargs)
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def _reads_no_values(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _METADATA or name.startswith("new_") or name.endswith("_like")
