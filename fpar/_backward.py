@@ -91,7 +91,6 @@ class _Backward:
         work = lambda lane: _differentiate(pairs[lane], self.inputs[lane], retain, plain)
         if plain:
             with Call(self.group, ()) as call:
-                call.is_backward = True
                 parts = list(call.run(lambda lane: work(lane.index)).values())
         else:
             parts = list(map(work, self.group.places))

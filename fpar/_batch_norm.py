@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fpar._operands import Operands
-from fpar._replay import asks_the_map, has_all_rows, in_recomputations, replaying
+from fpar._replay import asks_the_map, has_all_rows, replaying
 from fpar._torch import checkpoints, transforms
 from fpar._torch.compiling import eager, never_compiled
 from fpar._torch.here import here
@@ -57,7 +57,7 @@ class _Synchronised(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling():
-            in_recomputations(sync_batch_norm, sync_batch_norm, self._outer)
+            checkpoints.in_recomputations(sync_batch_norm, sync_batch_norm, self._outer)
         if func in _PARAMETERS:
             return _batch_norm(func, args, kwargs)
         return func(*args, **kwargs)

@@ -100,6 +100,10 @@ class Group(ABC):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self.wait_for_lanes()
+
+    def wait_for_lanes(self) -> None:
+        """Order later work on the caller's streams after all that the lanes have queued."""
         for place in self.places.values():
             if place.stream is not None:
                 streams.wait(streams.current(place.device), place)

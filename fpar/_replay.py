@@ -9,8 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Container, Hashable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
@@ -57,16 +56,6 @@ def replaying() -> bool:
     return _playing.answers is not None and _playing.lane is here.lane
 
 
-def in_recomputations(
-    key: Hashable, context: Callable[[], AbstractContextManager[Any]], skipped: Container[Any]
-) -> None:
-    """Have the checkpoints that enclose this point enter `context` when they recompute."""
-    if checkpoints.saving_is_hooked():
-        for recomputation in checkpoints.recomputations():
-            if recomputation not in skipped:
-                recomputation.contexts[key] = context
-
-
 @contextlib.contextmanager
 def with_all_rows() -> Iterator[None]:
     """Mark code that has the rows of all lanes, as a layer under `whole_batch` does."""
@@ -81,7 +70,7 @@ def has_all_rows() -> bool:
     """Whether this code is inside `with_all_rows`. A recomputation will get the same answer."""
     if (mark := _all_rows.get()) is None or mark[0] is not here.lane:
         return False
-    in_recomputations(with_all_rows, with_all_rows, mark[1])
+    checkpoints.in_recomputations(with_all_rows, with_all_rows, mark[1])
     return True
 
 

@@ -13,7 +13,7 @@ from fpar._devices import CPU, MAX_LANES, Devices, JobDevices, parse_device
 from fpar._display import shards as display
 from fpar._layout import Layout
 from fpar._torch import pytree
-from fpar._torch.optimizers import called_by_optimizer
+from fpar._torch.callers import called_by_optimizer
 from fpar._trees.structure import flatten
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fpar._operands import Operands
-from fpar._replay import asks_the_map, has_all_rows, in_recomputations, with_all_rows
+from fpar._replay import asks_the_map, has_all_rows, with_all_rows
 from fpar._torch import checkpoints
 from fpar._torch.copy_on_write import plain_classes
 from fpar._torch.here import here
@@ -107,7 +107,7 @@ class _WholeBatch:
                 f"{_CALLER}: a reentrant checkpoint would recompute this {type(module).__name__} "
                 "from one shard alone. Pass use_reentrant=False to checkpoint."
             )
-        in_recomputations(self, self._entered, self._outer)
+        checkpoints.in_recomputations(self, self._entered, self._outer)
         name = f"the arguments of {type(module).__name__}"
         arguments = dict(enumerate(args)) | kwargs
         leaves, dims, structure = flatten(

@@ -28,6 +28,8 @@ def pytest_configure(config):
     # A shell's background job starts with Ctrl-C ignored, and the tests send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "one_process: it needs all its lanes in one process")
+    config.addinivalue_line("markers", "lanes_race: its lanes write to one tensor on purpose")
+    config.addinivalue_line("markers", "cpu_lanes: the simulator lacks its kernels")
     if config.getoption("--backend") == "sim":
         from tests import simulator
 

@@ -42,7 +42,6 @@ class Call:
     no_collectives: str | None = None  # The reason, if they cannot be used.
     collectives = 0  # How many a lane made.
     micro_batches = False  # Whether a lane calls the user's function more than once.
-    is_backward = False  # Whether the lanes run the backward of an earlier call.
     sums_losses = False  # Whether the lanes' losses are added up, rather than averaged.
     state: StateTable | None = None  # Once a lane has called a Module.
     _rows: list[int] | None = None

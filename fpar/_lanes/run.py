@@ -33,7 +33,7 @@ class Run:
         lanes = self.lanes
         call = lanes[0].call
         self._context, self._variables = Context(), contextvars.copy_context()
-        self._seeds, self._ambient = Seeds(call.is_backward), streams.ambient()
+        self._seeds, self._ambient = Seeds(), streams.ambient()
         self._plain = call.group.on_host and not self._ambient and not watched()
         crew = Crew(self._job, len(lanes), call.group.host_lanes)
         # The lanes of an enclosing call may be changing the switches, and that call restores them.

@@ -7,7 +7,6 @@ in step, so the unsplit call is also watched for shared objects that it changes 
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from fpar._lanes.lane import Lane
 from fpar._lanes.turns import ASKING, AWAY, FREE
 from fpar._testing.state import Change, SharedState, is_same
+from fpar._torch.callers import called_by_fpar
 from fpar._torch.compiling import never_compiled
 from fpar._torch.here import here
 from fpar._torch.modules.objects import are_same
@@ -37,13 +37,9 @@ class _BeforeEachOp(TorchFunctionMode):
 
     @never_compiled  # For the reason given in `sync_batch_norm`.
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and (lane := here.lane) is self._lane:
-            frame: Any = sys._getframe(1)
-            while frame.f_code.co_name == "__torch_function__":
-                frame = frame.f_back
-            in_fpar = frame.f_globals.get("__name__", "").startswith("fpar.")
-            if lane.turns[lane.index] == FREE and not in_fpar:
-                self._action(lane)
+        lane: Any = None if torch.compiler.is_dynamo_compiling() else here.lane
+        if lane is self._lane and lane.turns[lane.index] == FREE and not called_by_fpar():
+            self._action(lane)
         return func(*args, **(kwargs or {}))
 
 

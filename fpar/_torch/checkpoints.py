@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -50,6 +50,16 @@ def recomputations() -> list[Recomputation]:
                 frame.recompute_fn = Recomputation(frame.recompute_fn)
             found.append(frame.recompute_fn)
     return found
+
+
+def in_recomputations(
+    key: Hashable, context: Callable[[], AbstractContextManager[Any]], skipped: Container[Any] = ()
+) -> None:
+    """Have the checkpoints that enclose this point enter `context` when they recompute."""
+    if saving_is_hooked():
+        for recomputation in recomputations():
+            if recomputation not in skipped:
+                recomputation.contexts[key] = context
 
 
 def in_reentrant_checkpoint() -> bool:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from fpar._torch.callers import called_by_compiler, called_by_first_run_check
 from fpar._torch.compiling import never_compiled
 from fpar._torch.here import here
 from fpar._torch.transforms import untransformed, unwrapped
@@ -31,7 +31,6 @@ _WRITERS = [
     "__setitem__",
 ]
 _METADATA = frozenset({"__get__", "__len__", "dim", "numel", "size"})
-_COMPILER = ("torch._dynamo", "torch._functorch._aot", "torch._inductor", "torch._subclasses")
 _NO_OVERRIDE: Any = torch._C._disabled_torch_function_impl
 _data: Any = Tensor.data
 _grad: Any = Tensor.grad
@@ -124,11 +123,6 @@ def _plain(tensor: Tensor) -> Tensor:
     return plain.requires_grad_(tensor.requires_grad)
 
 
-def _asked_by_compiler(depth: int = 2) -> bool:
-    """The compiler inspects its inputs' `.data` and `.grad`, which says nothing of the Module."""
-    return sys._getframe(depth).f_globals.get("__name__", "").startswith(_COMPILER)
-
-
 def _stop_compiling() -> None:
     if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break("fpar gives each lane its own copy of a weight that it writes")
@@ -149,7 +143,7 @@ def _writer(method: Callable[..., Any]) -> Callable[..., Any]:
 @never_compiled
 def _get_data(self: Tensor) -> Tensor:
     _stop_compiling()
-    if not _asked_by_compiler() and (aliases := _owner(self)):
+    if not called_by_compiler() and (aliases := _owner(self)):
         aliases.before_write(self, in_place=False)
     return data_of(self)
 
@@ -159,7 +153,7 @@ def _get_grad(self: Tensor) -> Tensor | None:
     """An alias that has no gradient of its own shows the caller's, as `zero_grad` expects."""
     _stop_compiling()
     own = _grad.__get__(self) if self.is_leaf or self.retains_grad else None
-    if own is not None or _asked_by_compiler() or not (aliases := _owner(self)):
+    if own is not None or called_by_compiler() or not (aliases := _owner(self)):
         return own
     return aliases.origin(self).grad if aliases.has_origin(self) else None
 
@@ -188,7 +182,7 @@ def _set_requires_grad(self: Tensor, requires_grad: bool = True) -> Tensor:
 def _is_param(self: Tensor) -> bool:
     # The first run of a compiled graph refuses every subclass of Tensor that is not a Parameter,
     # and `isinstance(tensor, Parameter)` looks here.
-    return sys._getframe(2).f_code.co_name == "__torch_dispatch__" and _asked_by_compiler(3)
+    return called_by_first_run_check()
 
 
 @never_compiled

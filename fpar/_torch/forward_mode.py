@@ -55,7 +55,7 @@ def _release(level: int | None = None) -> None:
 
 def enter_dual_level() -> int:
     if torch.compiler.is_dynamo_compiling():  # It can trace torch's function, but not a lock.
-        return _enter()
+        return torch._dynamo.dont_skip_tracing(_enter)()
     # True nesting would confuse two sets of tangents, so torch gets to refuse it.
     level = _enter() if _inside.get() else _acquire()
     _inside.set(True)
@@ -64,7 +64,7 @@ def enter_dual_level() -> int:
 
 def exit_dual_level(*, level: int | None = None) -> None:
     if torch.compiler.is_dynamo_compiling():
-        return _exit(level=level)
+        return torch._dynamo.dont_skip_tracing(_exit)(level=level)
     _release(level)
     _inside.set(False)
 

@@ -15,7 +15,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from fpar._torch.compiling import never_compiled
-from fpar._torch.random_seeds import CPU, KEY, Generators, current
+from fpar._torch.random_seeds import CPU, KEY, Generators, current, replay_privately
 from fpar._torch.random_split import is_split
 
 _COMPOSITES = (
@@ -70,6 +70,7 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
         # Autograd's and TorchScript's threads inherit the key, but not the lane.
         if generators is None or keys.has(DispatchKey.Meta):
             return run()
+        replay_privately()
         device = _device_of(*args, *kwargs.values())
         if position is None:
             # The CPU's kernels draw through ops that do take a generator.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
+from fpar._torch import checkpoints
 from fpar._torch.shared_compiles import share_compiles
 
 CPU = torch.device("cpu")
@@ -45,8 +46,8 @@ class Seeds:
     """The seed of one call's lanes, taken from the caller's generator only if a lane draws.
 
     Args:
-        replays: The lanes may repeat earlier draws, as a checkpoint does in backward, and then put
-            their generators back. Those draws do not count.
+        replays: It serves a checkpoint that repeats earlier draws and then puts the generators
+            back. Those draws do not count.
     """
 
     _base: int | None = None
@@ -151,17 +152,33 @@ class _CommonGenerators(Generators):
         return self._seed if device == CPU or self._reseeded is None else self._reseeded
 
 
+def replay_privately() -> None:
+    """Have the checkpoints that enclose a draw repeat it on generators of their own.
+
+    In a backward after the call they would otherwise all use the default generators, perhaps from
+    several threads at once.
+    """
+    checkpoints.in_recomputations(_for_replay, _for_replay)
+
+
+def _for_replay() -> Generators:
+    return Generators(Seeds(replays=True), 0)
+
+
 def propose_seed() -> int:
     """A seed from this thread's generator. The caller's is advanced only if the seed is used."""
-    generators = current.generators
-    return _draw_seed(torch.default_generator if generators is None else generators.on(CPU))
+    replay_privately()
+    return _draw_seed(_current().on(CPU))
 
 
 def common_generators(seed: int) -> Generators:
     """A context in which lanes that pass the same seed draw the same numbers."""
-    generators = current.generators
-    # With no lane, a checkpoint is recomputing after the call.
-    return _CommonGenerators(Seeds(replays=True) if generators is None else generators.seeds, seed)
+    return _CommonGenerators(_current().seeds, seed)
+
+
+def _current() -> Generators:
+    assert current.generators is not None  # This is a lane, or a checkpoint's replay of one.
+    return current.generators
 
 
 @contextlib.contextmanager

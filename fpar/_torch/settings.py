@@ -65,11 +65,12 @@ class CallersModes:
     `with` statement protects anything.
     """
 
-    __slots__ = ("_autocast_depth", "_function_modes", "_settings")
+    __slots__ = ("_autocast_depth", "_function_modes", "_inference", "_settings")
 
     def __init__(self) -> None:
         self._settings, self._autocast_depth = Settings.current(), _autocast_depth()
         self._function_modes = C._len_torch_function_stack()
+        self._inference = torch.is_inference_mode_enabled()
 
     def restore(self, traceback: TracebackType | None) -> None:
         _finalise_contexts(traceback)
@@ -79,7 +80,17 @@ class CallersModes:
         for _ in range(_autocast_depth() - self._autocast_depth):
             if torch.autocast_decrement_nesting() == 0:
                 torch.clear_autocast_cache()
+        if torch.is_inference_mode_enabled() != self._inference:
+            _set_inference_mode(self._inference)
         self._settings.apply()
+
+
+def _set_inference_mode(enabled: bool) -> None:
+    """torch has no setter, but the context that is left last restores what it found on entry."""
+    first = torch.inference_mode(enabled)
+    first.__enter__()
+    with torch.inference_mode(enabled):
+        first.__exit__(None, None, None)
 
 
 def _autocast_depth() -> int:
@@ -104,3 +115,4 @@ def _finalise_contexts(traceback: TracebackType | None) -> None:
                 frame.clear()
             except RuntimeError:  # It is still running.
                 continue
+            _ = frame.f_locals  # Under a debugger this is a second copy, which reading refreshes.

@@ -33,6 +33,8 @@ ON_ACCELERATOR = ["one-card", "mixed", "from-host", "explicit", "ambient", "reve
 def pytest_generate_tests(metafunc):
     if "lanes" in metafunc.fixturenames:
         kinds = ON_ACCELERATOR if torch.accelerator.is_available() else []
+        if metafunc.definition.get_closest_marker("cpu_lanes"):
+            kinds = []
         if metafunc.config.getoption("--backend") == "native":
             kinds = ["cpu", *kinds]
         if metafunc.config.getoption("--backend") == "gloo":
@@ -64,6 +66,8 @@ def lanes(request):
             from tests import simulator
 
             stack.enter_context(simulator.checked())
+            if "lanes_race" in request.keywords:
+                stack.callback(simulator.reports)  # Reading them clears them.
         if request.param == "ambient":
             for card in reversed(cards):
                 stack.enter_context(torch.Stream(card))

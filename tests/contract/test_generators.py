@@ -51,6 +51,7 @@ def test_a_single_lane_gets_the_generator_itself(lanes):
     )
 
 
+@pytest.mark.one_process
 def test_a_generator_that_is_returned_is_the_callers(lanes):
     generator, x = torch.Generator(), lanes.put(torch.ones(7))
     carry = lambda g, x: (noise(g, x), g)

@@ -70,6 +70,8 @@ def test_a_second_call_and_a_later_backward_see_the_written_value(lanes, kind, r
 @pytest.mark.parametrize("kind", ["buffer", "frozen", "attribute"])
 @pytest.mark.parametrize("route", ["rest", "keyword", "closure"])
 def test_the_write_goes_to_the_tensor_that_was_passed(lanes, route, kind, write):
+    if route == "closure" and set(map(torch.device, lanes.devices)) != {torch.device(lanes.home)}:
+        route = "rest"  # What a closure holds does not move to other devices.
     model, x = Stateful(kind, WRITES[write]), randn(8, 3)
     split, own = placed(model, lanes.home), model.state.clone()
     expected, given = {"state": own + 1}, lanes.put({"state": own + 1})
@@ -115,6 +117,7 @@ def test_a_buffer_may_be_written_in_any_way(lanes, write):
 
 @pytest.mark.parametrize("write", INDIRECT_WRITES)
 @pytest.mark.parametrize("kind", ["frozen", "attribute"])
+@pytest.mark.lanes_race
 def test_an_indirect_write_to_a_weight_is_an_error(lanes, kind, write):
     model = placed(Stateful(kind, INDIRECT_WRITES[write]), lanes.home)
     before = model.state.clone()
@@ -124,6 +127,7 @@ def test_an_indirect_write_to_a_weight_is_an_error(lanes, kind, write):
 
 
 @pytest.mark.parametrize("kind", ["frozen", "attribute"])
+@pytest.mark.lanes_race
 def test_a_kernel_that_writes_to_a_weight_is_an_error(lanes, kind):
     statistics = lambda t, x: F.batch_norm(x, t, torch.ones_like(t), training=True)
     model = placed(Stateful(kind, statistics, lambda x: x, randn(3)), lanes.home)
@@ -265,6 +269,7 @@ def test_spectral_norm_under_micro_batch_gets_a_warning(lanes, rows):
 
 @pytest.mark.parametrize("way", ["data_parallel", "grad_and_value"])
 @pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.lanes_race
 def test_zero_grad_in_forward_clears_the_callers_gradients(lanes, set_to_none, way):
     class Clears(nn.Linear):
         def forward(self, x):

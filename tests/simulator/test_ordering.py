@@ -10,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 import fpar
+from fpar import _alerts
 from tests import simulator
 
 A, B = torch.device("sim", 0), torch.device("sim", 1)
@@ -127,6 +128,21 @@ def test_a_buffer_copied_for_an_outer_lane_is_ready_in_the_inner_lane_that_asked
 
     fpar.parallel_apply(outer, devices=[A, A])
     assert norm.running_mean.tolist() == pytest.approx([0.1])
+
+
+def test_a_snapshot_that_a_lane_made_may_be_freed_while_the_caller_compares_it():
+    model = torch.nn.Identity()
+    model.table = ones()
+    run = lambda: fpar.functional(model)({}, None)
+    fpar.parallel_apply(run, devices=[A, A], streams=[torch.Stream(A), torch.Stream(A)])
+
+
+def test_the_last_reports_wait_for_their_device():
+    reported = []
+    _alerts.when_known(ones(), lambda values, _: reported.append(values))
+    with simulator.counted() as counts:
+        _alerts.report_finished(wait=True)
+    assert reported[-1:] == [[1] * 4] and "event" in counts.host_syncs
 
 
 def test_prefetched_batches_are_ready_and_may_be_freed_while_in_use():

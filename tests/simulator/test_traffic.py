@@ -9,6 +9,7 @@ import fpar
 from fpar import _packing, _streams
 from tests import simulator
 from tests.helpers import run_script, same
+from tests.state import KINDS, WRITES, Stateful, mean_square, placed, trainable
 
 CARDS = A, B, C, D = [torch.device("sim", index) for index in range(simulator.DEVICES)]
 
@@ -167,6 +168,33 @@ def test_the_host_does_not_wait_for_a_training_step(home):
         fpar.grad_and_value(loss, devices=lanes)(params, x)
         fpar.data_parallel(loss, params, x, lanes, out_dims="mean").backward()
     assert counts.host_syncs == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_host_does_not_wait_to_compare_state_or_replicas(kind):
+    model, lanes = placed(Stateful(kind, WRITES["data"]), A), [A, B, B]
+    x, step = torch.ones(7, 3, device=A), fpar.grad_and_value(mean_square(model), devices=lanes)
+    with simulator.counted() as counts:
+        step(trainable(model), x)
+        step(fpar.replicate({"w": model.w}, lanes), x)
+        with fpar.whole_batch(model):
+            step(trainable(model), x)
+    assert counts.host_syncs == []
+
+
+def test_weights_that_differ_in_the_last_call_are_reported_at_exit():
+    source = """
+        import warnings, torch
+        from tests import simulator
+        simulator.install()
+        import fpar
+        from tests.state import WRITES, Stateful, placed
+        model = placed(Stateful("frozen", WRITES["data"], torch.mean), "sim:0")
+        fpar.data_parallel(fpar.functional(model), {}, torch.randn(7, 3), [0, 1, 2])
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: print(message)
+    """
+    assert "in an earlier call, the lanes wrote different values" in run_script(source)
 
 
 def test_the_host_waits_once_for_each_lanes_small_results_unless_told_not_to():

@@ -179,7 +179,9 @@ class Aliases:
             self._update_copy(tensor)
         else:
             alias = self._find(tensor)
-            self._copies[key] = self._table.private_weight(lane, alias.base, alias.label)
+            self._copies[key] = self._table.private_weight(
+                lane, alias.base, alias.label, tensor.device
+            )
         if (old := cow.move_to_memory(tensor, self._copies[key], own_version)) is not None:
             self._own_version.add(key)
             lane.replace_leaf(tensor, old)
@@ -196,7 +198,7 @@ class Aliases:
     def rebind(self, old: Tensor, new: Tensor) -> None:
         """The Module assigned `new` in place of an alias."""
         alias = self._find(old)
-        self._table.private_weight(self._lane, alias.base, alias.label)
+        self._table.private_weight(self._lane, alias.base, alias.label, old.device)
         self._table.rebind(self._lane, alias.base, new, alias.label)
         self._copies.pop(id(old), None)
 

@@ -26,7 +26,7 @@ from fpar._lanes.state.table import Entry, StateTable
 from fpar._lanes.state.writers import Update, find_updates
 from fpar._packing import buckets
 from fpar._torch.context import without_modes
-from fpar._transfer import allow_new_version
+from fpar._transfer import allow_new_version, move
 
 
 class _Merged(NamedTuple):
@@ -44,6 +44,7 @@ def merge(table: StateTable, rows: Sequence[int] | None, micro_batches: bool) ->
     """Update the caller's tensors, or raise before any is changed."""
     group, caller = table.group, table.group.caller
     with without_modes():
+        table.take_over()
         findings = _Findings(group)
         for entry in table.snapshots.values():
             findings.add(
@@ -85,8 +86,9 @@ def _merge(
     entries, lanes = [update.entry for update in updates], updates[0].lanes
     parts: Parts = {lane: [] for lane in group.places}
     for lane in parts.keys() & lanes:
-        with streams.on(group.places[lane]):
-            parts[lane] = [torch.cat([entry.copies[lane].reshape(-1) for entry in entries])]
+        with streams.on(place := group.places[lane]):
+            own = move([entry.copies[lane] for entry in entries], place)
+            parts[lane] = [torch.cat([copy.reshape(-1) for copy in own])]
     collected = group.collect(parts, entries[0].target.device)
     first, *others = copies = [collected[lane][0] for lane in lanes]
     if not others or (first.is_cpu and all(torch.equal(first, other) for other in others)):
@@ -136,7 +138,7 @@ def _write(entry: Entry, value: Tensor, written: bool) -> None:
     alike = (value.shape, value.dtype) == (target.shape, target.dtype)
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         # A graph may have saved an alias of a weight that the Module has since replaced.
-        if not alike or (entry.replaced and entry.label.kind == "parameter"):
+        if not alike or entry.replaced:
             target.data = value.clone()
         elif written:
             target.copy_(value)

@@ -52,7 +52,7 @@ class Entry:
     copies: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     # The version of each copy when it was made, or None if it is known to have been written.
     versions: dict[int, int | None] = dataclasses.field(default_factory=dict)
-    replaced: bool = False  # A lane assigned another tensor in its place.
+    replaced: bool = False  # It is a parameter that a lane assigned another one in place of.
     compare_only: bool = False  # The Module has been updated already, by assignment.
     must_agree: bool = True  # For an attribute, whether it is an error if the copies differ.
 
@@ -111,19 +111,28 @@ class StateTable:
         self, lane: Lane, bases: list[Tensor], labels: list[Label], shared: list[bool]
     ) -> list[Tensor]:
         """The lane's copy of each plain tensor, made now if it has none."""
-        with self._lock, without_modes():
-            copies = [self._copy(lane, *facts) for facts in zip(bases, labels, shared)]
+        with self._lock:
+            with without_modes():
+                copies = [self._copy(lane, *facts) for facts in zip(bases, labels, shared)]
             for base, copy in zip(bases, copies):
                 if copy is not base and not base.requires_grad:
                     self._substitute(lane.index, base, copy)
         return copies
 
-    def private_weight(self, lane: Lane, base: Tensor, label: Label) -> Tensor:
+    def private_weight(
+        self, lane: Lane, base: Tensor, label: Label, device: torch.device
+    ) -> Tensor:
         """`private_copies` for a tensor that other lanes may be reading through their aliases."""
         table: Any = self
         while table is not None:
             table.has_written_weights, table = True, table.parent and table.parent.state
-        return self.private_copies(lane, [base], [label], [True])[0]
+        (copy,) = self.private_copies(lane, [base], [label], [True])
+        if copy.device != device and (entry := self.entry_of(lane.index, copy)):
+            # The alias has not followed the lane, because it came from a container or a closure.
+            with self._lock, without_modes():
+                (copy,) = move([copy], streams.current(device))
+                self._remember(lane.index, entry, copy, base)
+        return copy
 
     def _copy(
         self, lane: Lane, base: Tensor, label: Label, shared: bool, direct: bool = True
@@ -156,7 +165,7 @@ class StateTable:
         elif here and entry.before is not target and not entry.copies:
             copy = target
         elif base.device == lane.device and entry.before is original:
-            copy = base.clone()
+            (copy,) = move([base], lane.place, lane.place, copy=True)
         else:
             (copy,) = move([entry.before], lane.place, entry.place, copy=True)
         entry.versions.setdefault(lane.index, versions([copy])[0])
@@ -197,7 +206,8 @@ class StateTable:
             if (entry := self.entry_of(lane.index, copy)) is None:
                 old.copy_(new)  # It is resident.
                 return
-            entry.versions[lane.index], entry.replaced = None, True
+            entry.versions[lane.index] = None
+            entry.replaced = label.kind == "parameter" and not self.is_piece(entry.target)
             self._remember(lane.index, entry, new.detach(), new)
 
     def work_in_place(self, lane: Lane, entry: Entry) -> None:
@@ -247,6 +257,14 @@ class StateTable:
             }
         return self._origins[lane]
 
+    def is_piece(self, tensor: Tensor) -> bool:
+        """Whether this tensor of the caller's is one lane's rows of a larger one."""
+        return id(tensor) in self._pieces
+
+    @functools.cached_property
+    def _pieces(self) -> set[int]:
+        return {id(unwrapped(piece)) for delivery in self.deliveries for piece in delivery.pieces()}
+
     def own_objects(self, lane: int) -> dict[int, Tensor]:
         """By id, the plain tensor inside each argument that was made for this lane alone."""
         with self._lock:
@@ -269,6 +287,8 @@ class StateTable:
         """The Python object `tensor` is on the lane's own memory now, and `old` on what it had."""
         if id(tensor) in self.own_objects(lane.index):
             self.moved.setdefault(id(tensor), old)
+            if id(tensor) in self.exempt:
+                self.exempt.add(id(old))
 
     def _substitute(self, lane: int, base: Tensor, copy: Tensor) -> None:
         """Put the copy into the lane's own arguments, so that it can read its updates there."""
@@ -283,13 +303,21 @@ class StateTable:
             if present and container[key] is tensor and not tensor.requires_grad:
                 container[key] = rewrapped(copy, tensor)
 
+    def take_over(self) -> list[Entry]:
+        """Order the caller's streams after the lanes', and return the entries with a snapshot."""
+        self.group.wait_for_lanes()
+        entries = [*self.entries.values(), *self.snapshots.values()]
+        entries = [e for e in entries if e.before is not e.target or e.compare_only]
+        for entry in entries:  # A lane made these, and the caller is about to read them.
+            streams.record([entry.before, entry.target], streams.current(entry.before.device))
+        return entries
+
     def roll_back(self) -> None:
         """Undo what the lanes of a failed call did to the caller's tensors and attributes."""
         with without_modes():
-            for entry in *self.entries.values(), *self.snapshots.values():
-                if entry.before is not entry.target and entry.before.shape == entry.target.shape:
-                    with streams.on(entry.place):
-                        entry.target.data.copy_(entry.before)
+            for entry in self.take_over():
+                if entry.before.shape == entry.target.shape and 0 not in entry.target.stride():
+                    entry.target.data.copy_(entry.before)
         for undo in reversed(self.undo.values()):
             undo()
 

@@ -12,7 +12,7 @@ from fpar import _streams as streams
 from fpar._lanes.state import messages
 from fpar._lanes.state.compare import same_values
 from fpar._lanes.state.table import Entry, StateTable
-from fpar._torch.memory import is_ordinary
+from fpar._torch.memory import can_alias
 from fpar._torch.transforms import versions
 from fpar._transfer import move
 
@@ -59,7 +59,7 @@ def _has_changed(entry: Entry, wait: bool) -> bool:
     before = entry.before
     if entry.written() and not (wait and not entry.compare_only):
         return True
-    if not is_ordinary(before) or before.is_meta:
+    if not can_alias(before) or before.is_meta:
         return entry.written()
     for copy in entry.copies.values():
         if not (wait or (copy.is_cpu and before.is_cpu)):
@@ -102,8 +102,7 @@ def _in_any_process(table: StateTable) -> list[tuple[Entry, Forms]]:
         # Another process has no entry for a weight that it did not touch, so this must be exact.
         if _has_changed(entry, wait=not is_buffer):
             changed.append(key)
-    pieces = {id(piece) for delivery in table.deliveries for piece in delivery.pieces()}
-    split = [str(entries[key].label) for key in changed if id(entries[key].target) in pieces]
+    split = [str(entries[key].label) for key in changed if table.is_piece(entries[key].target)]
     forms = {key: (e.copies[lane].dtype, e.copies[lane].shape) for key, e in entries.items()}
     own: Any = [buffers, changed, split, list(forms.items())]
     each_buffers, each_changed, each_split, each_forms = zip(*group.share({lane: own}))

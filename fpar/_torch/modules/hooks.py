@@ -79,7 +79,7 @@ def derived_weight(hook: Any) -> str | None:
 
 def refuse_unsupported(hook: Any) -> None:
     """Raise for a backward hook that is known to need the Module's own parameters."""
-    owner = getattr(getattr(hook, "hook", hook), "__self__", None)
+    owner = getattr(getattr(hook, "func", hook), "__self__", None)
     if type(owner).__module__.partition(".")[0] == "opacus":
         raise TypeError(
             f"functional_call: the Module has the hooks of Opacus's {type(owner).__name__}, which "

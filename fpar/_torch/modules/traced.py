@@ -42,19 +42,32 @@ def call(
         tensors = [*module.parameters(), *module.buffers()]
         for part in module.modules():
             tensors += [value for value in part.__dict__.values() if isinstance(value, Tensor)]
-        result = module(*args, **kwargs)
         from torch._dynamo.comptime import comptime
 
+        comptime(_note_versions)
+        result = module(*args, **kwargs)
         comptime(_break_if_written)
         return result
 
 
+def _nodes(context: Any) -> list[Any]:
+    """The graph's nodes for the Module's tensors. `context` is the compiler's, inside `call`."""
+    return [proxy.node for proxy in context.get_local("tensors").as_proxy()]
+
+
+def _version(node: Any) -> int:
+    return node.meta["example_value"]._version
+
+
+def _note_versions(context: Any) -> None:
+    for node in _nodes(context):
+        node.meta["fpar_version"] = _version(node)
+
+
 def _break_if_written(context: Any) -> None:
-    """Runs in the compiler, on the stand-ins that it has traced `call` with."""
-    proxies = context.get_local("tensors").as_proxy()
-    for node in (proxy.node for proxy in proxies):
-        data = [
-            user for user in node.users if getattr(user.target, "__name__", "") == "_get_data_attr"
-        ]
-        if any(one.meta["example_value"]._version for one in (node, *data)):
+    for node in _nodes(context):
+        data = (n for n in node.users if getattr(n.target, "__name__", "") == "_get_data_attr")
+        if _version(node) != node.meta.pop("fpar_version", _version(node)) or any(
+            map(_version, data)
+        ):
             context.graph_break("fpar gives each lane its own copy of a tensor that it writes")

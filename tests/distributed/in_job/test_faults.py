@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -69,6 +70,32 @@ MISMATCHES = {
         ),
         "reduction is 'mean' in process 0, but 'sum' in process 2",
     ),
+    "has_aux": (
+        lambda odd: fpar.grad_and_value(
+            lambda p, x: (loss(p, x), x) if odd else loss(p, x), has_aux=bool(odd)
+        )({"w": ONES[0]}, ONES),
+        "has_aux is False in process 0, but True in process 2",
+    ),
+    "weight": (
+        lambda odd: fpar.grad_and_value(loss, weight=len if odd else None)({"w": ONES[0]}, ONES),
+        "whether weight is given is False in process 0, but True in process 2",
+    ),
+    "create_graph": (
+        lambda odd: fpar.grad_and_value(loss, create_graph=odd)({"w": ONES[0]}, ONES),
+        "create_graph is False in process 0, but True in process 2",
+    ),
+    "an argument that one process refuses": (
+        lambda odd: fpar.data_parallel(lambda _, batch: batch, (), (ONES, ONES[odd:])),
+        r"inputs\[1\] has 5 rows",
+    ),
+    "an option that one process refuses": (
+        lambda odd: fpar.scatter(ONES, dim="rows" if odd else 0),
+        "dim has 'rows'",
+    ),
+    "nested maps": (
+        lambda odd: collective(lambda: fpar.spmd(torch.neg)(ONES * fpar.axis_index())),
+        "inside a lane of the job.*only one axis",
+    ),
     "one weight": (
         lambda odd: fpar.grad_and_value(loss)({"w": torch.tensor([1.0, 1 + odd / 1e6])}, ONES),
         r"params\['w'\] is .* fingerprint \w+ in process 0, but .* in process 2.*fpar.replicate",
@@ -105,6 +132,38 @@ def test_a_skipped_backward_is_not_paired_with_a_later_call(job, me):
     with pytest.raises(RuntimeError, match=r"backward .* process 1 is in another call of"):
         (second if me == 1 else first).backward()
     assert w.grad is None
+
+
+def test_a_process_that_fails_after_the_others_have_returned_falls_back_into_step(job, me):
+    class Fragile(NamedTuple):
+        x: torch.Tensor
+
+    def build(values):  # Joining the outputs calls this on real tensors, after the last message.
+        (x,) = values
+        if me == 1 and len(x) == len(ONES):
+            raise KeyError("too late")
+        return Fragile(x)
+
+    Fragile._make = build
+    outcomes = []
+    calls = [lambda: fpar.data_parallel(lambda _, x: Fragile(x), (), ONES).x.shape]
+    calls += [
+        lambda i=i: fpar.gather(local(torch.tensor([10 * i + me]))).tolist() for i in range(4)
+    ]
+    for call in calls:
+        try:
+            outcomes.append(call())
+        except (KeyError, RuntimeError):
+            outcomes.append(None)
+    assert outcomes == [None if me == 1 else (6, 2), None, [10, 11, 12], [20, 21, 22], [30, 31, 32]]
+
+
+def test_state_that_is_split_over_the_processes_is_refused(job):
+    norm = nn.BatchNorm1d(2, affine=False)
+    state = {"running_mean": torch.zeros(3, 2)}
+    with pytest.raises(RuntimeError, match=r"'running_mean'.*split over the processes.*Shards"):
+        fpar.pmap(fpar.functional(norm))(state, torch.randn(3, 4, 2))
+    assert not state["running_mean"].any()
 
 
 def test_lanes_that_update_different_buffers_are_refused(job, me):
