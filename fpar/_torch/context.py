@@ -14,7 +14,7 @@ from torch._functorch import pyfunctorch
 
 from fpar._torch import checkpoints, transforms
 from fpar._torch.profiler import SharedProfiler
-from fpar._torch.settings import Settings, autocast_kinds
+from fpar._torch.settings import apply_settings, autocast_kinds, read_settings
 
 T = TypeVar("T")
 C: Any = torch._C
@@ -31,14 +31,13 @@ class Context:
     __slots__ = ("_modes", "_settings")
 
     def __init__(self) -> None:
-        # With a backward thread for each device, lanes on one card would deadlock in a collective.
-        self._settings = settings = Settings.current()._replace(threaded_backward=False)
+        self._settings = read_settings()
         modes: list[Callable[[], AbstractContextManager[Any]]] = []
         if torch.is_inference_mode_enabled():
             modes.append(torch.inference_mode)
-        for kind, on, dtype in zip(autocast_kinds(), settings.autocast, settings.autocast_dtypes):
-            if on:
-                cache = settings.autocast_cache
+        for kind in autocast_kinds():
+            if torch.is_autocast_enabled(kind):
+                dtype, cache = torch.get_autocast_dtype(kind), torch.is_autocast_cache_enabled()
                 modes.append(functools.partial(torch.autocast, kind, dtype, cache_enabled=cache))
         if transforms.depth():
             with transforms.untransformed() as stack:
@@ -66,16 +65,23 @@ class Context:
 
     def run(self, inherited: bool, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn` in this context. The thread that took the snapshot has `inherited` it."""
-        if self._modes and not inherited:
-            with ExitStack() as stack:
-                for mode in self._modes:
-                    stack.enter_context(mode())
-                return self.run(True, fn, *args)
-        before = self._settings.apply()
+        if inherited or not self._modes:
+            return self._run(inherited, fn, *args)
+        with ExitStack() as stack:
+            for mode in self._modes:
+                stack.enter_context(mode())
+            return self._run(False, fn, *args)
+
+    def _run(self, inherited: bool, fn: Callable[..., T], *args: Any) -> T:
+        before = self._settings if inherited else apply_settings(self._settings)
+        # With a backward thread for each device, lanes on one card would deadlock in a collective.
+        threaded = C._is_multithreading_enabled()
         try:
+            C._set_multithreading_enabled(False)
             return fn(*args)
         finally:
-            before.apply()
+            C._set_multithreading_enabled(threaded)
+            apply_settings(before)
 
 
 def outside_checkpoint(fn: Callable[[], T]) -> T:

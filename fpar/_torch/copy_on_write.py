@@ -77,7 +77,12 @@ def copy_on_write_class(kind: type, notes_reads: bool = False) -> type | None:
 
 def alias_of(tensor: Tensor, kind: type) -> Tensor:
     """A new object of class `kind` with the memory, graph, version and attributes of `tensor`."""
-    alias: Tensor = tensor.as_subclass(kind)
+    enabled = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(True)  # The Module may turn it on by itself.
+        alias: Tensor = tensor.as_subclass(kind)
+    finally:
+        torch._C._set_grad_enabled(enabled)
     object.__setattr__(alias, "__dict__", vars(tensor))
     return alias
 

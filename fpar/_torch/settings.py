@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,43 +13,37 @@ C: Any = torch._C
 _SMALLEST_NORMAL = sys.float_info.min
 
 
-class Settings(NamedTuple):
-    """The settings that are plain values. `Context` covers the modes that have to be entered."""
+Settings = tuple[Any, ...]  # In the order of `read_settings`. `Context` covers the other modes.
 
-    grad: bool
-    forward_grad: bool
-    threaded_backward: bool
-    flush_denormal: bool
-    autocast_cache: bool
-    autocast: list[bool]  # For each of `autocast_kinds`.
-    autocast_dtypes: list[torch.dtype]
 
-    @classmethod
-    def current(cls) -> Settings:
-        kinds = autocast_kinds()
-        return cls(
-            torch.is_grad_enabled(),
-            C._is_fwd_grad_enabled(),
-            C._is_multithreading_enabled(),
-            _SMALLEST_NORMAL / 2 == 0,  # torch has no getter, but Python's floats obey it too.
-            torch.is_autocast_cache_enabled(),
-            list(map(torch.is_autocast_enabled, kinds)),
-            list(map(torch.get_autocast_dtype, kinds)),
-        )
+def read_settings() -> Settings:
+    """This thread's settings. Every lane of every call reads them, so this has to be quick."""
+    kind = autocast_kinds()[-1]
+    return (
+        torch.is_grad_enabled(),
+        C._is_fwd_grad_enabled(),
+        _SMALLEST_NORMAL / 2 == 0,  # Flushing denormals has no getter, but Python's floats obey it.
+        torch.is_autocast_cache_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.get_autocast_dtype("cpu"),
+        kind != "cpu" and (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)),
+    )
 
-    def apply(self) -> Settings:
-        """Give this thread these settings, and return those that it had."""
-        before = Settings.current()
-        C._set_grad_enabled(self.grad)
-        C._set_fwd_grad_enabled(self.forward_grad)
-        C._set_multithreading_enabled(self.threaded_backward)
-        if self[3:] != before[3:]:
-            torch.set_flush_denormal(self.flush_denormal)
-            torch.set_autocast_cache_enabled(self.autocast_cache)
-            for kind, enabled, dtype in zip(autocast_kinds(), self.autocast, self.autocast_dtypes):
+
+def apply_settings(settings: Settings) -> Settings:
+    """Give this thread these settings, and return those that it had."""
+    if (before := read_settings()) != settings:
+        grad, forward_grad, flush_denormal, autocast_cache, *on_cpu, on_accelerator = settings
+        C._set_grad_enabled(grad)
+        C._set_fwd_grad_enabled(forward_grad)
+        if flush_denormal != before[2]:
+            torch.set_flush_denormal(flush_denormal)
+        torch.set_autocast_cache_enabled(autocast_cache)
+        if settings[4:] != before[4:]:
+            for kind, (enabled, dtype) in zip(autocast_kinds(), (on_cpu, on_accelerator)):
                 torch.set_autocast_enabled(kind, enabled)
                 torch.set_autocast_dtype(kind, dtype)
-        return before
+    return before
 
 
 @functools.cache
@@ -65,12 +59,13 @@ class CallersModes:
     `with` statement protects anything.
     """
 
-    __slots__ = ("_autocast_depth", "_function_modes", "_inference", "_settings")
+    __slots__ = ("_autocast_depth", "_function_modes", "_inference", "_settings", "_threaded")
 
     def __init__(self) -> None:
-        self._settings, self._autocast_depth = Settings.current(), _autocast_depth()
+        self._settings, self._autocast_depth = read_settings(), _autocast_depth()
         self._function_modes = C._len_torch_function_stack()
         self._inference = torch.is_inference_mode_enabled()
+        self._threaded = C._is_multithreading_enabled()
 
     def restore(self, traceback: TracebackType | None) -> None:
         _finalise_contexts(traceback)
@@ -82,7 +77,8 @@ class CallersModes:
                 torch.clear_autocast_cache()
         if torch.is_inference_mode_enabled() != self._inference:
             _set_inference_mode(self._inference)
-        self._settings.apply()
+        apply_settings(self._settings)
+        C._set_multithreading_enabled(self._threaded)
 
 
 def _set_inference_mode(enabled: bool) -> None:

@@ -7,9 +7,9 @@ the lanes share their memory until one is about to write.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch import Tensor
 from fpar._alerts import state_error
 from fpar._lanes.lane import Lane
 from fpar._torch import copy_on_write as cow
-from fpar._torch.context import set_grad_mode, without_modes
+from fpar._torch.context import without_modes
 from fpar._torch.memory import can_alias, same_view
 from fpar._torch.modules.labels import Label
 from fpar._torch.transforms import depth, untransformed, unwrapped, versions
@@ -27,8 +27,8 @@ from fpar._torch.transforms import depth, untransformed, unwrapped, versions
 _SMALL = 4096
 _requires_grad = attrgetter("requires_grad")
 
-# For a position among the tensors: where the Module holds it, and whether it is the Module's own.
-Describe = Callable[[int], tuple[Label, bool]]
+Place = tuple[dict[str, Any], str]  # A table of a shell, and a key in it.
+Describe = Callable[[dict[str, Any], str], Label]
 
 
 class _Batch(NamedTuple):
@@ -36,7 +36,9 @@ class _Batch(NamedTuple):
     sources: list[Tensor]
     classes: list[type]  # What the aliases go back to.
     versions: list[int]
+    places: Sequence[Place]
     describe: Describe
+    are_the_modules: bool  # Whether they are the Module's own, rather than passed to it.
 
 
 class _Alias(NamedTuple):
@@ -64,37 +66,39 @@ class Aliases:
         lane.aliases.append(self)
 
     def make(
-        self, sources: list[Tensor], describe: Describe, *, follow: bool, notes_reads: bool = False
+        self,
+        sources: list[Tensor],
+        places: Sequence[Place],
+        describe: Describe,
+        *,
+        are_the_modules: bool,
+        follow: bool,
+        notes_reads: bool = False,
     ) -> list[Tensor]:
         """An alias of each of these distinct tensors, on the lane's device if they `follow` it."""
         lane, table = self._lane, self._table
         tensors = lane.follow(sources) if follow else sources
         # An object made for this lane can be its own alias, which adds nothing to the graph.
-        own = lane.leaves
-        if not follow and not all(map(own.__contains__, map(id, sources))):
+        own, keys = lane.leaves, list(map(id, sources))
+        if not follow and not own.keys() >= set(keys):
             own = own | table.own_objects(lane.index)
-        aliases, classes, bases = [], [], []
-        grad = torch.is_grad_enabled()
-        try:
-            set_grad_mode(True)  # The Module may turn it on itself.
-            for source, tensor in zip(sources, tensors):
-                kind = type(tensor)
-                alias_class = cow.copy_on_write_class(kind, notes_reads)
-                if alias_class is None or (kind in cow.plain_classes and lane.maker_of(tensor)):
-                    alias = tensor
-                elif id(tensor) in own:
-                    cow.set_class(alias := tensor, alias_class)
-                else:
-                    alias = self._new_alias(tensor, alias_class)
-                    kind = cow.plain_classes.get(kind, kind)
-                aliases.append(alias)
-                classes.append(kind)
-                bases.append(own.get(id(source), source))
-        finally:
-            set_grad_mode(grad)
-            self._batches.append(batch := _Batch(aliases, bases, classes, [], describe))
+        aliases = [t if id(t) in own else self._new_alias(t) for t in tensors]
+        classes = list(map(type, aliases))
+        batch = _Batch(
+            aliases,
+            list(map(own.get, keys, sources)),
+            classes,
+            [],
+            places,
+            describe,
+            are_the_modules,
+        )
+        self._batches.append(batch)
         self._index.clear()
-        bases = list(map(unwrapped, bases)) if depth() else bases
+        for alias, tensor, kind in zip(aliases, tensors, classes):
+            if (alias is not tensor or id(tensor) in own) and kind not in cow.plain_classes:
+                cow.set_class(alias, cow.copy_on_write_class(kind, notes_reads) or kind)
+        bases = list(map(unwrapped, batch.sources)) if depth() else batch.sources
         table.used[lane.index].update(zip(map(id, bases), map(weakref.ref, bases)))
         if table.has_written_weights:
             for alias, base in zip(aliases, bases):
@@ -105,25 +109,29 @@ class Aliases:
         batch.versions.extend(versions(aliases))
         return aliases
 
-    def _new_alias(self, tensor: Tensor, alias_class: type) -> Tensor:
-        if not can_alias(tensor):
+    def _new_alias(self, tensor: Tensor) -> Tensor:
+        """A second object for the tensor, or the tensor itself if it cannot or need not have it."""
+        kind = cow.plain_classes.get(type(tensor), type(tensor))
+        if cow.copy_on_write_class(kind) is None or not can_alias(tensor):
             return tensor
-        if depth() and unwrapped(tensor) is tensor:
-            with untransformed():
-                tensor = cow.alias_of(tensor, cow.plain_classes[alias_class])
-            (tensor,) = self._lane.writable([tensor])
-            cow.set_class(tensor, alias_class)
+        if kind is not type(tensor) and self._lane.maker_of(tensor):  # An enclosing call's alias.
             return tensor
-        return cow.alias_of(tensor, alias_class)
+        if not depth() or unwrapped(tensor) is not tensor:
+            return cow.alias_of(tensor, kind)
+        with untransformed():
+            alias = cow.alias_of(tensor, kind)
+        (alias,) = self._lane.writable([alias])
+        cow.set_class(alias, kind)
+        return alias
 
     def _snapshot_small(self, batch: _Batch, tensors: list[Tensor]) -> None:
         lane, table = self._lane, self._table
         for position, tensor in enumerate(tensors):
-            if tensor.requires_grad or not can_alias(tensor) or tensor.numel() > _SMALL:
+            if tensor.requires_grad or batch.places[position][1] in ("weight", "bias"):
+                continue
+            if not can_alias(tensor) or tensor.numel() > _SMALL or tensor.device != lane.device:
                 continue
             alias = self._describe(batch, position)
-            if alias.label.key in ("weight", "bias") or tensor.device != lane.device:
-                continue
             if alias.is_the_modules or table.origins(lane.index).get(id(alias.base)) is alias.base:
                 table.snapshot(lane, unwrapped(tensor), alias.label)
 
@@ -143,9 +151,9 @@ class Aliases:
         return self._describe(*self._index[id(tensor)])
 
     def _describe(self, batch: _Batch, position: int) -> _Alias:
-        label, is_the_modules = batch.describe(position)
+        label = batch.describe(*batch.places[position])
         base = unwrapped(batch.sources[position])
-        is_the_modules = is_the_modules and id(base) not in self._table.published
+        is_the_modules = batch.are_the_modules and id(base) not in self._table.published
         return _Alias(batch.aliases[position], base, label, is_the_modules)
 
     def has_origin(self, tensor: Tensor) -> bool:
@@ -281,7 +289,7 @@ class Aliases:
             self.set_requires_grad(self._describe_by_id(key).tensor, before is not False)
         for batch in self._batches:
             for alias, kind in zip(batch.aliases, batch.classes):
-                if type(alias) is not kind and kind not in cow.plain_classes:
+                if kind not in cow.plain_classes:
                     cow.set_class(alias, kind)
         self._lane.aliases.remove(self)
         self._batches, self._index = [], {}

@@ -90,7 +90,9 @@ class Attributes:
             refill(swaps[key], references.redirect_items(containers[key]))
         for (table, name), value in zip(places, values):
             table[name] = references.redirect(value)
-        lent = [] if shell.lane is None else self._protect_contents([*map(swaps.get, containers)])
+        lent = (
+            [] if self._aliases is None else self._protect_contents([*map(swaps.get, containers)])
+        )
         self.args = tuple(map(references.redirect, args))
         self._copies = [(old, swaps[key]) for key, old in containers.items()] + references.copies
         self._contents = [items(new) for _, new in self._copies]
@@ -116,7 +118,7 @@ class Attributes:
         shell, new = self._shell, value
         if isinstance(value, Tensor):
             (new,) = self._aliases.make(
-                [value], lambda _: (shell.label(*place), True), follow=False
+                [value], [place], shell.label, are_the_modules=True, follow=False
             )
         elif isinstance(value, torch.Generator):
             new = shell.lane.own_generator(value)
@@ -180,7 +182,7 @@ class Attributes:
         for module, state, name, value, old in changes:
             table.note_assignment(module.__dict__, name, (id(module), name))
             table.published.update(map(id, _tensors_in(value)))
-            was_read = isinstance(old, Tensor) and id(old) in self._aliases.read
+            was_read = self._aliases is not None and id(old) in self._aliases.read
             if was_read or _is_metric_state(module, name):
                 states.append((state, name, _tensors_in(value)))
         for old, new, before in refills:

@@ -81,7 +81,8 @@ def call_on_shell(
     try:
         shell = Shell(module, lane)
         if lane is not None:
-            aliases = lane.open_aliases()
+            if method != "forward" or not shell.is_stock() or lane.state.has_written_weights:
+                aliases = lane.open_aliases()
             if ORIGINAL not in vars(module):  # Otherwise it is a lane's own replica.
                 lane.state.note_call(lane, shell.settings)
         if (observe := observer.get()) is not None:

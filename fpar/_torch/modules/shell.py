@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from fpar._torch.modules import forward_changes, hooks, parametrized
 from fpar._torch.modules.labels import ORIGINAL, Kind, Label
@@ -27,6 +28,8 @@ _new, _set = object.__new__, object.__setattr__
 
 class Shell:
     """`root` behaves as `module` does, but what is put in its tables stays out of `module`."""
+
+    renormalises = False  # Whether it has an embedding that writes to its weight.
 
     def __init__(self, module: nn.Module, lane: Any) -> None:
         self.lane = lane  # None outside lanes.
@@ -54,6 +57,8 @@ class Shell:
         stock: Any = kind if kind in _STOCK else None
         if stock:
             twin: nn.Module = _new(kind)
+            if state.get("max_norm") is not None:
+                self.renormalises = True
         elif issubclass(kind, ScriptModule):  # Its state is in C++.
             self.scripted.append(prefix)
             return module
@@ -145,6 +150,14 @@ class Shell:
                     del table[key]
                 else:
                     self.forward_hooks.append((table, key))
+
+    def is_stock(self) -> bool:
+        """Whether its `forward` runs only torch's own layers, which write to buffers alone."""
+        hooked = self.forward_hooks or _global_forward_pre_hooks or _global_forward_hooks
+        if self.kinds or self.attributes or self.renormalises or hooked:
+            return False
+        # A transformer layer holds its activation function, which never sees a weight.
+        return all(name == "activation" for _, name in self.objects)
 
     def _note_derived(self, state: State, name: str) -> None:
         self.weights.add((id(state), name))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from operator import is_
+from itertools import starmap
+from operator import getitem, is_
 from typing import Any
 
 import torch
@@ -24,12 +24,13 @@ _Place = tuple[State, str]
 
 
 class Weights:
-    """The tensors of one call. In a lane, `aliases` protects those that are not copied."""
+    """The tensors of one call. `aliases` protects the weights, if the call could write them."""
 
     def __init__(self, shell: Shell, given: dict[str, Any], aliases: Any) -> None:
         self._shell, self._given, self._lane, self._aliases = shell, given, shell.lane, aliases
         self._buffers: list[tuple[Label, State, Any]] = []  # With what the call found in each.
-        self._weights: list[tuple[State, str, Any]] = []  # The same for the other tensors.
+        self._places: list[_Place] = []  # Of the other tensors.
+        self._weights: list[Tensor] = []  # What the call found in those.
         self._own: set[int] = set()  # The ids of the Module's own tensors that the call uses.
 
     def place(self, module: nn.Module, tie: bool, strict: bool) -> None:
@@ -103,12 +104,13 @@ class Weights:
             tables = {id(table) for _, table, _ in self._buffers}
             places = [place for place in places if id(place[0]) not in tables]
         if self._lane is not None:
-            places += self._copy_buffers()
-            named = {(id(t), k) for t, k in places} if shell.attributes else ()
-            attributes = [(t, k) for t, k, own in shell.attributes if (id(t), k) not in named]
-            self._make_aliases(places, attributes)
+            places += self._copy_buffers() if self._buffers else ()
+            if self._aliases is None:
+                self._follow(places)
+            else:
+                self._make_aliases(places)
             self._buffers = [(label, table, table[label.key]) for label, table, _ in self._buffers]
-        self._weights = [(table, key, table[key]) for table, key in places]
+        self._places, self._weights = places, _values(places)
 
     def _copy_buffers(self) -> list[_Place]:
         """Copy the buffers, and return the places of those that are weights in all but name."""
@@ -126,21 +128,36 @@ class Weights:
                 table[label.key] = copy
         return differentiated
 
-    def _make_aliases(self, weights: list[_Place], attributes: list[_Place]) -> None:
-        own = self._own
-        given = [(t, k) for t, k in weights if id(t[k]) not in own] if own else weights
-        left = [(t, k) for t, k in weights if id(t[k]) in own] if own else []
+    def _follow(self, places: list[_Place]) -> None:
+        left = [(t, key) for t, key in places if id(t[key]) in self._own] if self._own else []
+        for (table, key), moved in zip(left, self._lane.follow(_values(left)) if left else ()):
+            table[key] = moved
+
+    def _make_aliases(self, places: list[_Place]) -> None:
+        own, attributes = self._own, self._shell.attributes
         made: dict[int, Tensor] = {}  # A tensor in several places has one alias.
-        for places, is_own in (given, False), (left, True), (attributes, True):
-            sources = [table[key] for table, key in places]
-            new = {id(x): (x, place) for x, place in zip(sources, places) if id(x) not in made}
-            if new:
-                tensors, firsts = map(list, zip(*new.values()))
-                describe = partial(_describe, self._shell, firsts, is_own)
-                options = {"follow": is_own, "notes_reads": places is attributes}
-                made.update(zip(new, self._aliases.make(tensors, describe, **options)))
-            for (table, key), source in zip(places, sources):
-                table[key] = made[id(source)]
+        given = [place for place in places if id(place[0][place[1]]) not in own] if own else places
+        if own:
+            left = [place for place in places if id(place[0][place[1]]) in own]
+            self._replace(left, made, are_the_modules=True, follow=True)
+        self._replace(given, made, are_the_modules=False, follow=False)
+        if attributes:
+            named = {(id(table), key) for table, key in places}
+            unnamed = [
+                (table, key) for table, key, _ in attributes if (id(table), key) not in named
+            ]
+            self._replace(unnamed, made, are_the_modules=True, follow=True, notes_reads=True)
+
+    def _replace(self, places: list[_Place], made: dict[int, Tensor], **options: bool) -> None:
+        keys = list(map(id, _values(places)))
+        new = dict(zip(keys, places))
+        for key in made.keys() & new.keys() if made else ():
+            del new[key]
+        if firsts := list(new.values()):
+            aliases = self._aliases.make(_values(firsts), firsts, self._shell.label, **options)
+            made.update(zip(new, aliases))
+        for (table, name), key in zip(places, keys):
+            table[name] = made[key]
 
     def settle(
         self, is_kept: Callable[[State, str], bool], is_whole: Callable[[nn.Module], bool]
@@ -158,7 +175,7 @@ class Weights:
         for label, table, old in buffers:
             if (new := table.get(label.key)) is not old and is_kept(table, label.key):
                 whole &= self._assign_buffer(label, old, new, is_whole)
-        for table, key, old in self._weights:
+        for (table, key), old in zip(self._places, self._weights):
             if (new := table.get(key)) is not old and is_kept(table, key):
                 self._assign_parameter(self._shell.label(table, key), old, new)
         slots = self._shell.slots
@@ -214,7 +231,7 @@ class Weights:
             if not had_tensor or id(old) in self._own:
                 module._buffers[key] = new
         elif had_tensor and new is not None and (_layout(new) == _layout(old) or is_whole(module)):
-            if self._aliases.has(old):
+            if self._aliases is not None and self._aliases.has(old):
                 self._aliases.rebind(old, new)
             else:
                 lane.state.rebind(lane, old, new, label)
@@ -240,7 +257,7 @@ class Weights:
         """A new Parameter is an update. Any other tensor is derived from one, for this call."""
         if label.kind != "parameter" or not isinstance(new, nn.Parameter):
             return
-        if any(new is tensor for _, _, tensor in self._weights):  # The call has tied two weights.
+        if any(new is tensor for tensor in self._weights):  # The call has tied two weights.
             return
         if self._lane is None:
             if id(old) in self._own:
@@ -249,8 +266,8 @@ class Weights:
             self._aliases.rebind(old, new)
 
 
-def _describe(shell: Shell, places: list[_Place], is_own: bool, i: int) -> tuple[Label, bool]:
-    return shell.label(*places[i]), is_own
+def _values(places: list[_Place]) -> list[Any]:
+    return list(starmap(getitem, places))
 
 
 def _check(tensors: dict[str, Any]) -> None:
