@@ -35,6 +35,7 @@ nav:
       - Train: training.md
       - Split and join trees: trees.md
       - Use Modules: modules.md
+      - Module state: state.md
       - Use torch.func: torch-func.md
       - Use collectives: collectives.md
       - Recipes: recipes.md
