@@ -122,6 +122,9 @@ class _Dealt(NamedTuple):
     def pieces(self) -> Iterable[Tensor]:
         return chain(*self.rows)
 
+    def replicas(self, lane: int) -> Iterable[Tensor]:
+        return ()
+
 
 def _open(tree: Any, name: str) -> tuple[list[Any], Structure]:
     is_leaf = lambda node, _: type(node) in (Shards, PackedSequence)

@@ -13,13 +13,11 @@ from torch import Tensor
 from fpar import _streams as streams
 from fpar._alerts import warn, when_known
 from fpar._group import Group
+from fpar._lanes.state.compare import checksum
 from fpar._torch.context import without_modes
-from fpar._torch.memory import can_alias
 from fpar._torch.transforms import unwrapped
 
 _PERIOD = 256  # Steps are checked at each power of two, and then at this interval.
-_CHUNK = 1 << 20  # Elements, to bound the memory that a checksum takes.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class ReplicaCheck:
@@ -45,7 +43,7 @@ class ReplicaCheck:
             parts = {}
             for lane, place in group.places.items():
                 with streams.on(place):
-                    sums = [_checksum(unwrapped(tensor), place.device) for tensor in replicas[lane]]
+                    sums = [checksum(unwrapped(tensor), place.device) for tensor in replicas[lane]]
                     parts[lane] = [torch.stack(sums)]
             each = torch.stack([sums for (sums,) in group.collect(parts, group.home)])
             report = functools.partial(self._report, group.caller, paths)
@@ -64,18 +62,3 @@ class ReplicaCheck:
             "update: draw any noise once, and replicate it."
         )
         self._warned = True
-
-
-def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
-    """A sum of the elements' bits, each weighted by its position. It is exact in any order."""
-    total = torch.zeros((), dtype=torch.long, device=device)
-    if not can_alias(tensor) or not tensor.numel():
-        return total
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    bits = flat.view(_INTEGERS.get(flat.itemsize, torch.long)).to(device)
-    for number, chunk in enumerate(bits.split(_CHUNK)):
-        start = 2 * number * _CHUNK + 1
-        weights = torch.arange(start, start + 2 * len(chunk), 2, device=device)
-        # Mixing in the high bits keeps a change of sign or exponent from overflowing to nothing.
-        total += (weights * (chunk ^ (chunk >> (4 * bits.itemsize)))).sum()
-    return total

@@ -16,7 +16,7 @@ from fpar._torch.here import here
 from fpar._torch.modules import call_on_shell, intercept
 from fpar._torch.modules.labels import ORIGINAL, original_id
 from fpar._torch.random import common_generators, propose_seed
-from fpar._torch.transforms import is_differentiated
+from fpar._torch.transforms import is_differentiated, unwrapped
 from fpar._trees import rows
 from fpar._trees.split import check_dims
 from fpar._trees.structure import Prefix, flatten, is_single
@@ -46,7 +46,7 @@ def whole_batch(
         in_dims: The dimension that has the rows in each of the Module's arguments, or `None` for
             one that is passed as it is. It may be a tuple with an entry for each positional
             argument, or a dict by position and keyword, in which the rest are 0. 0-d tensors and
-            the Module's own weights are always passed as they are.
+            a Module's own parameters and buffers are always passed as they are.
         out_dims: The same for the Module's result, of which it may be a prefix.
     """
     if not modules:
@@ -118,12 +118,12 @@ class _WholeBatch:
             [leaves[i] for i in batch], [*batch.values()], propose_seed()
         )
         for i, tensor in zip(batch, gathered):
-            leaves[i] = tensor
+            leaves[i] = leaves[i] if tensor is None else tensor
         arguments = structure.build(leaves)
         with with_all_rows(), common_generators(seed):
             result = run(*[arguments.pop(i) for i in range(len(args))], **arguments)
         intercept.note_all_rows(module)
-        return self._own_rows(result, places, module) if batch else result
+        return self._own_rows(result, places, module) if places else result
 
     def _dims_of(self, arguments: dict[Any, Any], module: nn.Module) -> Prefix:
         dims = self._in_dims.value
@@ -162,13 +162,19 @@ class _WholeBatch:
 
 def _with_rows(leaves: list[Any], dims: list[Any]) -> Iterator[int]:
     for i, (leaf, dim) in enumerate(zip(leaves, dims)):
-        if isinstance(leaf, Tensor) and leaf.ndim and dim is not None and not _is_weight(leaf):
+        if isinstance(leaf, Tensor) and leaf.ndim and dim is not None:
             yield i
 
 
 def _is_weight(tensor: Tensor) -> bool:
     """A quantised layer gives its weight to the same kind of observer as its activations."""
-    return isinstance(tensor, nn.Parameter) or type(tensor) in plain_classes
+    if isinstance(tensor, nn.Parameter) or type(tensor) in plain_classes:
+        return True
+    lane = here.lane
+    entry = lane.state.entry_of(lane.index, unwrapped(tensor))
+    return (
+        entry is not None and entry.label.kind == "buffer" and not lane.state.is_piece(entry.target)
+    )
 
 
 def _dim(
@@ -194,13 +200,18 @@ def _check_counts_once(leaf: Tensor, path: Callable[[int], str], i: int) -> None
 @asks_the_map
 def _gather(
     tensors: list[Tensor], dims: list[int], seed: int
-) -> tuple[list[Tensor], list[_Rows], int]:
-    """The tensors with the rows of all lanes, where this lane's are in each, and lane 0's seed."""
-    seed = Operands(_CALLER, (), None, f"in_dims={dims}").share(seed)[0]
-    gathered, places = list(tensors), [_Rows(0, 0, 0)] * len(tensors)
-    for dim in sorted(set(dims)):
+) -> tuple[list[Tensor | None], list[_Rows], int]:
+    """Each tensor with the rows of all lanes, where this lane's are in those, and lane 0's seed.
+
+    A Module's own tensor gives None. That is decided here, where a recomputation is told of it.
+    """
+    gathered: list[Tensor | None] = [None] * len(tensors)
+    places: dict[int, _Rows] = {}
+    batch = [i for i, tensor in enumerate(tensors) if not _is_weight(tensor)]
+    seed = Operands(_CALLER, (), None, f"in_dims={[dims[i] for i in batch]}").share(seed)[0]
+    for dim in sorted({dims[i] for i in batch}):
         # The names sort in this order, and errors show them.
-        chosen = {f"tensor argument {i:3}": i for i in range(len(tensors)) if dims[i] == dim}
+        chosen = {f"tensor argument {i:3}": i for i in batch if dims[i] == dim}
         operands = Operands(_CALLER, {name: tensors[i] for name, i in chosen.items()}, None)
         operands.check_dim("in_dims", dim, uneven=True)
         arrived = operands.exchange([operands.tensors] * operands.size)
@@ -208,4 +219,4 @@ def _gather(
             sizes, lane = [part.shape[dim] for part in parts], operands.lane.index
             gathered[i] = rows.concatenate(parts, dim)
             places[i] = _Rows(sum(sizes[:lane]), sizes[lane], sum(sizes))
-    return gathered, places, seed
+    return gathered, [places[i] for i in batch], seed

@@ -39,12 +39,14 @@ def test_weights_keep_their_kind_and_attributes_and_are_plain_afterwards():
         assert type(self.scale * x.as_subclass(Tagged)) is Tagged
         copies = copy.deepcopy(self.scale), pickle.loads(pickle.dumps(self.b.bias))
         assert list(map(type, copies)) == [torch.Tensor, nn.Parameter]
+        assert f"{self.scale.sum():.1f} {self.gain:.1f} {self.gain!r}" == "4.0 1.0 tensor(1.)"
+        assert {type(nn.Parameter(t)) for t in (self.scale, self.b.bias)} == {nn.Parameter}
         self.a.weight.data.add_(1)
         return self.scale
 
     model = Net(run)
     model.a.weight, model.scale = Marked(torch.zeros(4, 4)), torch.ones(4)
-    model.a.weight.note = "kept"
+    model.a.weight.note, model.gain = "kept", torch.ones(())
     escaped = fpar.data_parallel(
         fpar.functional(model), {}, torch.ones(7, 4), CPUS, out_dims="keep"
     )
@@ -122,6 +124,46 @@ def test_a_write_is_applied_once_under_transforms(kind):
         return vmap(grad(loss), (None, 0))(model.w.detach(), states), states
 
     same(gradients(in_lanes), gradients(functional_call))
+
+
+@pytest.mark.parametrize("passed", [False, True])
+def test_the_modules_containers_hold_the_tensors_that_it_uses(passed):
+    def run(self, x):
+        assert self.b.bias in self.skipped and self.scales[self.b.bias] == 2
+        for tensor in self.everything:
+            tensor.data.mul_(0.5)
+        return self.b(self.a(x)) + self.shift
+
+    model, x = Net(run), torch.randn(7, 4)
+    model.register_buffer("shift", torch.ones(4))
+    model.skipped, model.scales = {model.b.bias}, {model.b.bias: 2}
+    model.everything = [*model.parameters(), model.shift]
+    split = copy.deepcopy(model)
+    params = {"a.weight": split.a.weight} if passed else {}
+    value = fpar.grad_and_value(mean_square(split), devices=CPUS)(params, x)[1]
+    same((value, split.state_dict()), (model(x).square().mean(), model.state_dict()))
+
+
+def test_forward_may_differentiate_with_respect_to_an_attribute():
+    def run(self, x):
+        grid = self.grid.requires_grad_()
+        return x * torch.autograd.grad(grid.square().sum(), grid)[0]
+
+    for _ in range(30):
+        model, x = Net(run), torch.randn(7, 4)
+        model.grid = torch.ones(4)
+        same(in_lanes(model, {}, x), 2 * x)
+        assert model.grid.requires_grad
+
+
+def test_a_compiled_module_that_reads_an_attribute_is_compiled_once():
+    torch.compiler.reset()
+    model, graphs = Net(lambda self, x: self.a(x) * self.scale), []
+    model.scale = torch.ones(4)
+    model.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for x in torch.randn(5, 9, 4):
+        same(in_lanes(model, {}, x), model.a(x))
+    assert len(graphs) == 1
 
 
 def test_a_failed_call_changes_no_state():
@@ -272,6 +314,23 @@ def test_what_forward_changes_in_a_replica_reaches_the_module(split):
     fpar.data_parallel(f, {}, x, CPUS) if split else f({}, x)
     assert (model.calls, model.log, model.training) == (2, ["called"] * 2, True)
     same(model.norm.running_mean, 0.1 * x.mean(0))
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_method_that_the_function_calls_updates_buffers(split):
+    def run(self, x):
+        self.steps = self.steps + 1
+        return x
+
+    def fn(m, x):
+        m.other = m.other + 1
+        return m.forward(x)
+
+    model, x = Net(run), torch.randn(7, 4)
+    model.steps, model.other = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
+    f = fpar.functional(model, fn)
+    fpar.data_parallel(f, {}, x, CPUS) if split else f({}, x)
+    assert (model.steps, model.other) == (1, 0)
 
 
 def test_functional_refuses_a_bound_method():

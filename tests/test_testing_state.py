@@ -164,3 +164,35 @@ def test_replicas_that_differ_fail():
     replicas = fpar.tree_map(torch.randn_like, fpar.replicate(torch.ones(2), CPUS))
     with fails("replicas in params are not the same", "drifted"):
         check(torch.mul, replicas, torch.ones(7, 2))
+
+
+def test_a_list_that_gathers_rows_fails():
+    model = Net(lambda self, x: self.seen.append(x) or x)
+    model.seen = []
+    with fails(r"afterwards module\.seen", "whole_batch"):
+        check(fpar.functional(model), {}, torch.randn(7, 4))
+    assert model.seen == []
+
+
+def test_a_backward_inside_the_function_leaves_no_gradient():
+    critic = nn.Linear(2, 1)
+    critic.bias.grad = torch.ones(1)
+
+    def fn(w, x):
+        critic(x := x.clone().requires_grad_()).sum().backward()
+        return w * x.grad
+
+    check(fn, torch.ones(1), torch.randn(7, 2))
+    assert critic.weight.grad is None and critic.bias.grad.tolist() == [1]
+
+
+def test_an_average_that_starts_as_none_fails():
+    def run(self, x):
+        self.centre = x.mean() if self.centre is None else (self.centre + x.mean()) / 2
+        return x
+
+    model = Net(run)
+    model.centre = None
+    with fails(r"afterwards module\.centre", "whole_batch"):
+        check(fpar.functional(model), {}, torch.randn(7, 4))
+    assert model.centre is None

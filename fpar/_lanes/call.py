@@ -149,6 +149,8 @@ class Call:
         has_state = table is not None and bool(table.entries or table.snapshots or table.dropped)
         if has_state or self.group.any_lane_has_state(False):
             merge(self.open_state(), self.rows, self.micro_batches)
+        for change in table.on_success if table is not None else ():
+            change()
         if table is not None and table.undo and self.parent is not None:
             outer = self.parent.state.undo
             outer.update(table.undo | outer)

@@ -48,6 +48,10 @@ def state_difference(
 ) -> Difference | None:
     """The first piece of state that the two calls leave with different values."""
     counters = _counters(trial, whole)
+    if any(map(_is_first_value, whole.changes.values())):
+        # Only the next call would show whether the Module builds on it, and warn if so.
+        trial.split(whole, keep=_is_first_value)
+        trial.split(whole)
     for path, change in (whole.changes | split.changes).items():
         is_state = path in counters or _is_state(path, change, trial.alerts)
         if is_state and trial.state.is_lasting(change, whole.called & split.called):
@@ -63,6 +67,12 @@ def state_difference(
     return None
 
 
+def _is_first_value(change: Change) -> bool:
+    """Whether a Module has put a tensor in an attribute that had none."""
+    in_module = change.holder is not None and change.holder.kind == "attribute"
+    return in_module and isinstance(change.new, Tensor) and not isinstance(change.old, Tensor)
+
+
 def _is_state(path: str, change: Change, alerts: list[str]) -> bool:
     """An attribute that is only assigned, such as an auxiliary loss, is not."""
     holder = change.holder
@@ -70,23 +80,27 @@ def _is_state(path: str, change: Change, alerts: list[str]) -> bool:
         return change.in_place
     if holder.kind == "buffer":
         return not Label("buffer", holder.module, "", change.key).is_cache
-    name = path.rpartition(".")[2]
+    name = path.partition("[")[0].rpartition(".")[2]
     return holder.kind == "parameter" or any(f"{name}' (in " in alert for alert in alerts)
 
 
 def _counters(trial: Trial, whole: Result) -> set[str]:
-    """The paths of the Python numbers in Modules that a second call would change again."""
+    """The paths of the numbers and lists of tensors in Modules that a second call would add to."""
 
-    def is_count(change: Change) -> bool:
-        return bool(change.holder and change.holder.module is not None) and is_number(change.new)
+    def amount(change: Change | None) -> Any:
+        if change is None or change.holder is None or change.holder.module is None:
+            return None
+        if isinstance(change.new, list) and any(map(torch.is_tensor, change.new)):
+            return len(change.new)
+        return change.new if is_number(change.new) else None
 
-    if not (paths := [path for path, change in whole.changes.items() if is_count(change)]):
+    if not (
+        paths := [path for path, change in whole.changes.items() if amount(change) is not None]
+    ):
         return set()
-    trial.whole(keep=is_count)
+    trial.whole(keep=lambda change: amount(change) is not None)
     again = trial.whole().changes
-    return {
-        path for path in paths if path not in again or again[path].new != whole.changes[path].new
-    }
+    return {path for path in paths if amount(again.get(path)) != amount(whole.changes[path])}
 
 
 def _as_one(value: Any) -> Any:

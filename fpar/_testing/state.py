@@ -38,6 +38,7 @@ class _Saved(NamedTuple):
     memory: Tensor
     version: int
     requires_grad: bool
+    grad: tuple[Tensor, Tensor] | None  # The gradient itself, and a copy of its values.
 
 
 class SharedState:
@@ -79,7 +80,9 @@ class SharedState:
                 elif _can_save(item):
                     tensor = item.value
                     values, (version,) = tensor.detach().to("cpu", copy=True), versions([tensor])
-                    saved = _Saved(item, values, tensor.data, version, tensor.requires_grad)
+                    grad = tensor.grad if tensor.is_leaf else None
+                    kept = None if grad is None else (grad, grad.detach().clone())
+                    saved = _Saved(item, values, tensor.data, version, tensor.requires_grad, kept)
                     self._tensors.append(saved)
 
     def is_lasting(self, change: Change, called_in_both: set[int]) -> bool:
@@ -138,6 +141,8 @@ class SharedState:
                 set_version(tensor, saved.version)
                 if tensor.is_leaf and tensor.requires_grad != saved.requires_grad:
                     tensor.requires_grad_(saved.requires_grad)
+                if tensor.is_leaf:
+                    tensor.grad = saved.grad and saved.grad[0].copy_(saved.grad[1])
 
 
 def is_same(a: Any, b: Any) -> bool:

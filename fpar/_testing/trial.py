@@ -85,7 +85,7 @@ class Trial:
             result = self._run(call, lay_out)
         return result._replace(temporary=watch.temporary_changes(result.changes))
 
-    def split(self, like: Result) -> Result:
+    def split(self, like: Result, keep: Callable[[Change], bool] | None = None) -> Result:
         """The split call, with its leaves in the order of `like`'s."""
 
         def call(params: Any, inputs: Any) -> Any:
@@ -95,7 +95,7 @@ class Trial:
             leaves = like.structure.align(output, "the unsplit call", "the split one", "")
             return leaves, like.rules, like.structure
 
-        with self._without_trace(0, self.alerts):
+        with self._without_trace(0, self.alerts, keep):
             return self._run(call, lay_out)
 
     def in_each_lane(self, like: Result, position: int) -> Tensor:

@@ -18,6 +18,11 @@ def called_by_optimizer() -> bool:
     return _module(sys._getframe(2)) == "torch.optim.optimizer"
 
 
+def called_by_parameter() -> bool:
+    """Whether it is the constructor of `nn.Parameter`."""
+    return _module(sys._getframe(2)) == "torch.nn.parameter"
+
+
 def called_by_compiler() -> bool:
     """Whether it is the compiler, which inspects the `.data` and `.grad` of its inputs."""
     return _module(sys._getframe(2)).startswith(_COMPILER)

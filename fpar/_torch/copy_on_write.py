@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from fpar._torch.callers import called_by_compiler, called_by_first_run_check
+from fpar._torch.callers import called_by_compiler, called_by_first_run_check, called_by_parameter
 from fpar._torch.compiling import never_compiled
 from fpar._torch.here import here
 from fpar._torch.transforms import untransformed, unwrapped
@@ -45,7 +45,7 @@ set_data: Callable[[Tensor, Tensor], None] = _data.__set__
 def copy_on_write_class(kind: type, notes_reads: bool = False) -> type | None:
     """The class for an alias of a tensor of class `kind`, or None if `kind` overrides torch's ops.
 
-    With `notes_reads`, the lane is also told when an op first uses the tensor's values.
+    With `notes_reads`, the lane is also told when an op uses the tensor's values.
     """
     base: Any = plain_classes.get(kind, kind)
     if base is not Tensor and (
@@ -65,11 +65,17 @@ def copy_on_write_class(kind: type, notes_reads: bool = False) -> type | None:
         "__reduce_ex__": lambda self, protocol: _plain(self).__reduce_ex__(protocol),
         "data": property(_get_data, set_data),
         "grad": property(_get_grad, _grad.__set__),
+        "detach": _detach,
         "requires_grad_": _set_requires_grad,
         "detach_": functools.partialmethod(_set_requires_grad, False),
     }
     if not issubclass(base, nn.Parameter):
-        members["_is_param"] = property(_is_param)
+        members["_is_param"] = property(_is_param, _become_parameter)
+        # torch treats every subclass of Tensor differently in these.
+        members["__repr__"] = lambda self: repr(_plain(self))
+        members["__format__"] = lambda self, spec: format(_plain(self), spec)
+    else:
+        members["_is_param"] = property(lambda _: True, _become_parameter)
     made = type(base)(base.__name__, (base,), members)
     plain_classes[made] = base
     return made
@@ -124,7 +130,7 @@ def _owner(tensor: Tensor) -> Any:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    plain = alias_of(tensor.detach(), plain_classes[type(tensor)])
+    plain = alias_of(Tensor.detach(tensor), plain_classes[type(tensor)])
     return plain.requires_grad_(tensor.requires_grad)
 
 
@@ -184,6 +190,18 @@ def _set_requires_grad(self: Tensor, requires_grad: bool = True) -> Tensor:
     return self
 
 
+@never_compiled
+def _detach(self: Tensor) -> Tensor:
+    detached = Tensor.detach(self)
+    if not torch.compiler.is_dynamo_compiling() and called_by_parameter():
+        set_class(detached, type(self))  # `Parameter(self)` insists on that, and sets `_is_param`.
+    return detached
+
+
+def _become_parameter(self: Tensor, _: bool) -> None:
+    set_class(self, nn.Parameter)
+
+
 def _is_param(self: Tensor) -> bool:
     # The first run of a compiled graph refuses every subclass of Tensor that is not a Parameter,
     # and `isinstance(tensor, Parameter)` looks here.
@@ -193,20 +211,27 @@ def _is_param(self: Tensor) -> bool:
 @never_compiled
 def _note_read(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
-    if not torch.compiler.is_dynamo_compiling() and not _reads_no_values(func):
-        unread: list[Any] = [
-            leaf for leaf in _pytree.tree_leaves((args, kwargs)) if type(leaf) is cls
-        ]
-        for tensor in unread:
-            set_class(tensor, copy_on_write_class(cls))  # type: ignore[arg-type]
-            if aliases := _owner(tensor):
+    if not torch.compiler.is_dynamo_compiling():
+        leaves: list[Any] = _pytree.tree_leaves((args, kwargs))
+        tensor: Any
+        for tensor in leaves if not called_by_compiler() else ():
+            if (
+                issubclass(type(tensor), cls)
+                and _uses_values(func, tensor, args)
+                and (aliases := _owner(tensor))
+            ):
                 aliases.read.add(id(tensor))
-        if unread:
+        if len(types) > 1:  # Another subclass would refuse an op that has one of these.
+            for tensor in (leaf for leaf in leaves if type(leaf) is cls):
+                set_class(tensor, copy_on_write_class(cls))  # type: ignore[arg-type]
             return func(*args, **kwargs)
     with torch._C.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
 
 
-def _reads_no_values(func: Any) -> bool:
+def _uses_values(func: Any, tensor: Tensor, args: Any) -> bool:
+    """Whether the result depends on more than the tensor's shape, dtype and device."""
     name = getattr(func, "__name__", "")
-    return name in _METADATA or name.startswith("new_") or name.endswith("_like")
+    if name == "to" or name.endswith("_as"):
+        return tensor is args[0]
+    return not (name in _METADATA or name.startswith("new_") or name.endswith("_like"))

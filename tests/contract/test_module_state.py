@@ -118,6 +118,7 @@ def test_a_buffer_may_be_written_in_any_way(lanes, write):
 @pytest.mark.parametrize("write", INDIRECT_WRITES)
 @pytest.mark.parametrize("kind", ["frozen", "attribute"])
 @pytest.mark.lanes_race
+@pytest.mark.one_process
 def test_an_indirect_write_to_a_weight_is_an_error(lanes, kind, write):
     model = placed(Stateful(kind, INDIRECT_WRITES[write]), lanes.home)
     before = model.state.clone()
@@ -237,6 +238,76 @@ def test_an_attribute_that_is_updated_from_its_old_value_gets_a_warning(lanes):
     with warned_once(lanes, r"updated the attribute 'total' \(in Accumulates\) from.*whole_batch"):
         run(model, lanes, randn(8, 3))
     assert model.steps.item() == 1
+
+
+@pytest.mark.parametrize("holder", [list, lambda items: dict(enumerate(items))])
+def test_an_item_that_is_updated_from_its_old_value_gets_a_warning(lanes, holder):
+    class Averages(nn.Module):
+        def forward(self, x):
+            self.held[0] = (self.held[0].to(x.device) + x.mean()) / 2
+            return x
+
+    model = Averages()
+    model.held = holder([torch.zeros(()).double()])
+    with warned_once(lanes, r"updated the attribute 'held'.*whole_batch"):
+        run(model, lanes, randn(8, 3))
+
+
+def test_a_teacher_that_is_kept_in_a_list_moves_once(lanes):
+    class Distilled(nn.Linear):
+        def forward(self, x):
+            self.hidden[0].weight.data.lerp_(self.weight.data, 0.5)
+            return self.hidden[0](x)
+
+    model, x = Distilled(3, 3).double(), randn(8, 3)
+    model.hidden = [nn.Linear(3, 3).double().requires_grad_(False)]
+    split = placed(model, lanes.home)
+    split.hidden[0].to(lanes.home)
+    same((run(split, lanes, x), split.hidden[0].weight), (model(x), model.hidden[0].weight))
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_buffers_may_be_assigned_to_each_other_and_carry_a_graph(lanes, rows):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = nn.Parameter(randn(3))
+            self.register_buffer("previous", randn(3))
+            self.register_buffer("current", randn(3))
+
+        def forward(self, x):
+            self.previous, self.current = self.current, self.current / 2 + self.w
+            return x * self.current + self.previous
+
+    model, x = Recurrent(), randn(rows, 3)
+    split = placed(model, lanes.home)
+    twice = lambda m: lambda params, x: mean_square(m)(params, functional_call(m, params, x))
+    grads, value = fpar.grad_and_value(twice(split), **lanes.options)(
+        trainable(split), lanes.put(x)
+    )
+    expected = twice(model)(trainable(model), x)
+    same((grads["w"], value), (*torch.autograd.grad(expected, model.w), expected))
+    same(split.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["buffer", "frozen"])
+def test_resident_replicas_that_a_module_updates_differently_get_a_warning(lanes, kind):
+    def train(value):
+        model = placed(Stateful(kind, WRITES["data"], value), lanes.home)
+        state = fpar.replicate({"state": model.state}, detach=True, **lanes.options)
+        loss = lambda params, x, state: functional_call(model, (params, state), x).mean()
+        fpar.grad_and_value(loss, **lanes.options)(trainable(model), lanes.put(randn(8, 3)), state)
+
+    with warned_once(lanes, r"the replicas of the \w+ 'state' .* differ"):
+        train(lambda x: x.new_ones(()))
+        train(torch.amax)
+
+
+def test_a_weight_that_lanes_update_for_different_numbers_of_micro_batches_is_an_error(lanes):
+    model = placed(Stateful("frozen", WRITES["method"]), lanes.home)
+    step = fpar.grad_and_value(mean_square(model), micro_batch=2, **lanes.options)
+    with refused(lanes, "no state was changed: with micro_batch"):
+        step(trainable(model), lanes.put(randn(7, 3)))
 
 
 def test_a_buffer_that_forward_registers_gets_a_warning(lanes):

@@ -104,11 +104,10 @@ class Scored(nn.Module):
         import torchmetrics
 
         super().__init__()
-        alone = {"sync_on_compute": False}  # Each process of a job has the whole batch's state.
         self.metric = {
-            "accuracy": lambda: torchmetrics.Accuracy("binary", **alone),
-            "error": lambda: torchmetrics.MeanSquaredError(**alone),
-            "ranks": lambda: torchmetrics.AUROC("binary", **alone),
+            "accuracy": lambda: torchmetrics.Accuracy("binary"),
+            "error": lambda: torchmetrics.MeanSquaredError(),
+            "ranks": lambda: torchmetrics.AUROC("binary"),
         }[name]()
         self.linear, self.call = nn.Linear(3, 1), call
 
@@ -146,7 +145,9 @@ def test_a_metric_is_exact_under_whole_batch(lanes, name, call):
     model = Scored(name, call)
     context = lambda model: fpar.whole_batch(model.metric if call else model)
     split = assert_trains_as_one_device(model, lanes, batch=alternating, context=context)
+    same(split.metric.metric_state, model.metric.metric_state)
     same(split.metric.compute(), model.metric.compute())
+    assert split.metric.sync_on_compute == (fpar.distributed.process_count() == 1)
     assert split.metric.update_count == 3
 
 

@@ -131,6 +131,16 @@ def test_dims_say_what_is_rows_and_the_rest_passes_through(lanes):
     same(got, want)
 
 
+def test_a_modules_own_tensors_are_not_rows(lanes):
+    class Scores(Stateful):
+        def forward(self, x):
+            return self.mix(x, self.state, self.w)
+
+    model = Scores("buffer", None)
+    model.mix = Function(lambda x, table, w: (x * w @ table.T).softmax(0))
+    assert_trains_as_one_device(model, lanes, context=lambda m: fpar.whole_batch(m.mix))
+
+
 def test_an_empty_shard_takes_part(lanes):
     layer, x = Function(lambda x: x.softmax(0)), randn(2, 3)
     with fpar.whole_batch(layer):

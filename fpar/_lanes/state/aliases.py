@@ -6,6 +6,7 @@ the lanes share their memory until one is about to write.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -53,6 +54,7 @@ class Aliases:
 
     Attributes:
         read: The ids of the aliases of attributes whose values have been used.
+        replacements: What the shell holds in place of each tensor, by that tensor's id.
     """
 
     def __init__(self, lane: Lane) -> None:
@@ -63,6 +65,8 @@ class Aliases:
         self._own_version: set[int] = set()
         self._trainable: dict[int, Tensor | bool] = {}  # How `requires_grad` was, if it changed.
         self.read: set[int] = set()
+        self.replacements: dict[int, Tensor] = {}
+        self._by_origin: dict[int, list[Tensor]] = {}
         lane.aliases.append(self)
 
     def make(
@@ -95,6 +99,7 @@ class Aliases:
         )
         self._batches.append(batch)
         self._index.clear()
+        self._by_origin.clear()
         for alias, tensor, kind in zip(aliases, tensors, classes):
             if (alias is not tensor or id(tensor) in own) and kind not in cow.plain_classes:
                 cow.set_class(alias, cow.copy_on_write_class(kind, notes_reads) or kind)
@@ -171,13 +176,24 @@ class Aliases:
         As in torch, an `in_place` method counts as a new version, and a write to `.data` does not.
         """
         self.read.add(id(tensor))
-        copy = self._privatise(tensor, own_version=in_place)
+        for twin in self._aliases_of_the_same_tensor(tensor):  # This one is among them.
+            copy = self._privatise(twin, own_version=in_place)
         if in_place:
             if entry := self._table.entry_of(self._lane.index, copy):
                 entry.versions[self._lane.index] = None
             else:  # It is the caller's tensor itself.
                 torch.autograd.graph.increment_version(copy)
         return copy
+
+    def _aliases_of_the_same_tensor(self, tensor: Tensor) -> list[Tensor]:
+        """A tensor may have been passed under two names, or be in one of the Module's lists too."""
+        if not self._by_origin:
+            self.has(tensor)
+            for batch, position in self._index.values():
+                alias = batch.aliases[position]
+                self._by_origin.setdefault(id(self.origin(alias)), []).append(alias)
+        same = self._by_origin[id(self.origin(tensor))]
+        return [alias for alias in same if alias.device == tensor.device]
 
     def _privatise(self, tensor: Tensor, own_version: bool) -> Tensor:
         key, lane = id(tensor), self._lane
@@ -235,7 +251,8 @@ class Aliases:
         """
         for alias in map(self._describe_by_id, list(self._trainable)):
             if keep_flags and alias.is_the_modules and alias.base.is_leaf:
-                alias.base.requires_grad_(alias.tensor.requires_grad)
+                flag = alias.tensor.requires_grad
+                self._table.on_success.append(functools.partial(alias.base.requires_grad_, flag))
         for alias in self._with_new_version():
             self._unnoticed_write(alias)
         for alias in map(self._describe_by_id, self._copies):
@@ -260,16 +277,21 @@ class Aliases:
         """The alias was written through a view or by a function, in the memory that it had."""
         lane, table = self._lane, self._table
         is_argument = self._is_argument(alias)  # `Call.check_writes` refuses the shared ones.
-        if not is_argument and len(table.group.devices) > 1 and self._is_shared(alias):
+        is_shared = not is_argument and len(table.group.devices) > 1 and self._is_shared(alias)
+        if is_shared and len(table.group.places) > 1:
             raise state_error(
-                f"{table.group.caller}: {alias.label} was modified through a view, `out=` or a "
-                "function, and the lanes share it, so it may now hold every lane's write. Write "
-                "it with `.data` or one of its own in-place methods, or register it as a buffer."
+                f"{table.group.caller}: {alias.label} was modified through a view, by a function "
+                "or in compiled code, and the lanes share it, so it may now hold every lane's "
+                "write. Write to its `.data`, or register it as a buffer."
             )
         origin = table.origins(lane.index).get(id(alias.base), alias.base)
         inner = unwrapped(alias.tensor)
         if origin is not None and can_alias(inner) and not same_view(origin, inner):
             table.rebind(lane, alias.base, cow.data_of(inner), alias.label)
+        elif is_shared:  # Each process has written its own.
+            table.compare_later(lane, alias.label, [cow.data_of(inner)], "diverged")
+        if snapshot := table.snapshots.get(id(alias.base)):
+            snapshot.compare_only = True  # This write is accounted for.
 
     def _is_argument(self, alias: _Alias) -> bool:
         return id(alias.base) in self._table.origins(self._lane.index)
@@ -292,4 +314,4 @@ class Aliases:
                 if kind not in cow.plain_classes:
                     cow.set_class(alias, kind)
         self._lane.aliases.remove(self)
-        self._batches, self._index = [], {}
+        self._batches, self._index, self._by_origin, self.replacements = [], {}, {}, {}

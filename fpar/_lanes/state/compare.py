@@ -1,4 +1,4 @@
-"""The arithmetic of merging copies. Nothing here makes the host wait for a device."""
+"""The arithmetic of comparing and merging copies. Nothing here makes the host wait for a device."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fpar._torch.memory import largest_of_each
+from fpar._torch.memory import can_alias, largest_of_each
 from fpar._trees.leaves import is_inexact
 
 # How many units in the last place count as rounding. Lanes that run the same ops usually get the
 # same bits, but atomic additions and devices of different kinds do not.
 _ULPS, _ULPS_IN_HALF_PRECISION = 16, 2
+_CHUNK = 1 << 20  # Elements, to bound the memory that a checksum takes.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def same_values(a: Tensor, b: Tensor) -> Tensor:
@@ -57,6 +59,21 @@ def weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     for value, weight in zip(values[1:], weights[1:]):
         offset = offset + torch.where(value == first, 0, value.to(start.dtype) - start) * weight
     return (start + (offset / whole if inexact else (2 * offset + whole) // (2 * whole))).to(first)
+
+
+def checksum(tensor: Tensor, device: torch.device) -> Tensor:
+    """A sum of the elements' bits, each weighted by its position. It is exact in any order."""
+    total = torch.zeros((), dtype=torch.long, device=device)
+    if not can_alias(tensor) or not tensor.numel():
+        return total
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    bits = flat.view(_INTEGERS.get(flat.itemsize, torch.long)).to(device)
+    for number, chunk in enumerate(bits.split(_CHUNK)):
+        start = 2 * number * _CHUNK + 1
+        weights = torch.arange(start, start + 2 * len(chunk), 2, device=device)
+        # Mixing in the high bits keeps a change of sign or exponent from overflowing to nothing.
+        total += (weights * (chunk ^ (chunk >> (4 * bits.itemsize)))).sum()
+    return total
 
 
 def _equal(a: Tensor, b: Tensor) -> Tensor:

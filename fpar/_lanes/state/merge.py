@@ -46,7 +46,10 @@ def merge(table: StateTable, rows: Sequence[int] | None, micro_batches: bool) ->
     with without_modes():
         table.take_over()
         findings = _Findings(group)
-        for entry in table.snapshots.values():
+        for entry in table.entries.values() if micro_batches else ():
+            if entry.label.kind != "buffer" and not entry.compare_only:
+                entry.if_different = "repeated_unevenly"
+        for entry in (entry for entry in table.snapshots.values() if not entry.compare_only):
             findings.add(
                 messages.written_by_kernel, [entry], ~same_values(entry.target, entry.before)
             )

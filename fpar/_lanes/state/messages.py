@@ -69,14 +69,38 @@ def written_by_kernel(names: str) -> str:
     )
 
 
-ERRORS = (conflicts, resized, written_by_kernel)
+def diverged(names: str) -> str:
+    return (
+        f"the processes wrote different values to {names}, and each may have kept its own. "
+        f"{_WHOLE_BATCH}"
+    )
+
+
+def drifts(names: str) -> str:
+    return (
+        f"the replicas of {names} differ, since each lane updates its own, and a lane that is "
+        f"skipped for want of rows updates none. Pass plain tensors instead of Shards. "
+        f"{_WHOLE_BATCH}"
+    )
+
+
+def repeated_unevenly(names: str) -> str:
+    return f"the lanes ended with different values, so no state was changed: {repeated(names)}"
+
+
+ERRORS = (conflicts, diverged, repeated_unevenly, resized, written_by_kernel)
+_BY_NAME = {
+    rule.__name__: rule for rule in (accumulates, conflicts, diverged, drifts, repeated_unevenly)
+}
 
 
 def rule_for(rule: Rule, entry: Entry) -> Rule:
     """What it means for copies to differ depends on the kind of tensor."""
-    if rule is not differs or entry.label.kind == "buffer":
+    if rule is not differs:
         return rule
-    return conflicts if entry.must_agree else accumulates
+    if entry.if_different is not None:
+        return _BY_NAME[entry.if_different]
+    return rule if entry.label.kind == "buffer" else conflicts
 
 
 def is_worth_checking(rule: Rule, entry: Entry) -> bool:

@@ -16,13 +16,14 @@ from torch import Tensor
 from fpar import _streams as streams
 from fpar._group import Group
 from fpar._lanes.lane import Lane
+from fpar._lanes.state.compare import checksum
 from fpar._lanes.state.races import Races
 from fpar._streams import Place
 from fpar._torch.context import without_modes
 from fpar._torch.memory import share_memory
 from fpar._torch.modules.labels import Label
 from fpar._torch.modules.settings import ModuleSettings
-from fpar._torch.transforms import rewrapped, unwrapped, versions
+from fpar._torch.transforms import is_batched, rewrapped, unwrapped, versions
 from fpar._transfer import move
 from fpar._trees.containers import open_container
 
@@ -40,6 +41,9 @@ class Delivered(Protocol):
     def pieces(self) -> Iterable[Tensor]:
         """Those of the caller's tensors in `given` that are one lane's rows of a larger one."""
 
+    def replicas(self, lane: int) -> Iterable[Tensor]:
+        """The lane's resident tensors whose layout says that they are replicas."""
+
 
 @dataclasses.dataclass
 class Entry:
@@ -53,8 +57,8 @@ class Entry:
     # The version of each copy when it was made, or None if it is known to have been written.
     versions: dict[int, int | None] = dataclasses.field(default_factory=dict)
     replaced: bool = False  # It is a parameter that a lane assigned another one in place of.
-    compare_only: bool = False  # The Module has been updated already, by assignment.
-    must_agree: bool = True  # For an attribute, whether it is an error if the copies differ.
+    compare_only: bool = False  # The lanes have made the update themselves.
+    if_different: str | None = None  # The name of a rule in `messages`, in place of the usual one.
 
     def written(self) -> bool:
         """Whether a write is known of. One through `.data` or by a fused kernel is not."""
@@ -78,6 +82,8 @@ class StateTable:
         undo: For each attribute or container that lanes have changed, how to put it back.
         published: The ids of the tensors that lanes have stored in those.
         dropped: The buffers that a lane registered, and that the Module does not get.
+        on_success: Changes to the Modules that have to wait until no lane is running.
+        replicas_in_use: For each lane, the resident replicas that its running Module may write.
     """
 
     def __init__(self, group: Group, deliveries: Sequence[Delivered], parent: Lane | None) -> None:
@@ -91,8 +97,12 @@ class StateTable:
         self.undo: dict[Hashable, Callable[[], None]] = {}
         self.published: set[int] = set()
         self.dropped: list[Label] = []
+        self.on_success: list[Callable[[], object]] = []
+        self.replicas_in_use: dict[int, dict[int, Any]] = {lane: {} for lane in group.places}
         self.races: Races = Races()
         self._known: dict[tuple[int, int], tuple[Tensor, Entry]] = {}  # By lane and tensor.
+        self._with_graph: dict[int, Tensor] = {}  # What was assigned, by the id of its copy.
+        self._replicas: dict[int, set[int]] = {}
         self._origins: dict[int, dict[int, Tensor | None]] = {}
         self._own: dict[int, dict[int, Tensor]] = {}
         self._places: dict[int, dict[int, list[tuple[Any, Any, Tensor]]]] = {}
@@ -105,6 +115,8 @@ class StateTable:
         bases = list(map(unwrapped, buffers))
         copies = self.private_copies(lane, bases, labels, shared)
         results = [b if a is c else rewrapped(c, b) for a, b, c in zip(bases, buffers, copies)]
+        if self._with_graph:
+            results = [self._with_graph.get(id(c), r) for c, r in zip(copies, results)]
         return lane.writable(results)
 
     def private_copies(
@@ -141,6 +153,8 @@ class StateTable:
             return entry.copies[lane.index]
         origins = self.origins(lane.index)
         if (original := origins.get(id(base), base)) is None:  # Resident, so the lane's own.
+            if not label.is_norm_statistic and self._is_replica(lane.index, base):
+                self.replicas_in_use[lane.index][id(base)] = label, base
             return base
         target, shared = original, shared or id(base) in origins
         if self.parent is not None:  # Other lanes of the enclosing call may be using it too.
@@ -172,6 +186,21 @@ class StateTable:
         self._remember(lane.index, entry, copy, base)
         return copy
 
+    def _is_replica(self, lane: int, base: Tensor) -> bool:
+        if lane not in self._replicas:
+            tensors = (tensor for delivery in self.deliveries for tensor in delivery.replicas(lane))
+            self._replicas[lane] = {id(unwrapped(tensor)) for tensor in tensors}
+        return len(self.group.devices) > 1 and id(base) in self._replicas[lane]
+
+    def compare_replicas(self, lane: Lane) -> None:
+        """A Module has returned, and may have written replicas that stay on their devices."""
+        replicas = self.replicas_in_use[lane.index]
+        while replicas:
+            label, base = replicas.pop(next(iter(replicas)))
+            with without_modes():
+                summary = checksum(base, lane.device)
+            self.compare_later(lane, label, [summary], "drifts")
+
     def _was_copied_for(self, lane: int, base: Tensor, original: Tensor) -> bool:
         """Whether the lane's argument is a copy, and no other lane on its card has the same one."""
         if base is original or original.requires_grad or share_memory(base, original):
@@ -199,6 +228,10 @@ class StateTable:
 
     def rebind(self, lane: Lane, old: Tensor, new: Tensor, label: Label) -> None:
         """The Module assigned `new` in place of `old`, which autograd may have saved."""
+        # The lane's next call has to differentiate through it, unless a backward comes between.
+        graph = (
+            new if new.requires_grad and not (lane.call.micro_batches or is_batched(new)) else None
+        )
         old, new = unwrapped(old), unwrapped(new)
         with self._lock, without_modes():
             # A lone lane has been working on the tensor itself, so it has no entry yet.
@@ -208,7 +241,9 @@ class StateTable:
                 return
             entry.versions[lane.index] = None
             entry.replaced = label.kind == "parameter" and not self.is_piece(entry.target)
-            self._remember(lane.index, entry, new.detach(), new)
+            self._remember(lane.index, entry, kept := new.detach(), new)
+            if graph is not None:
+                self._with_graph[id(kept)] = graph
 
     def work_in_place(self, lane: Lane, entry: Entry) -> None:
         """Write the lane's copy to the target now, since the lane may read that next."""
@@ -219,12 +254,12 @@ class StateTable:
                     entry.before, entry.place = target.clone(), streams.current(target.device)
                 target.data.copy_(copy)
 
-    def compare_later(self, lane: Lane, label: Label, tensors: list[Tensor], strict: bool) -> None:
-        """The Module assigned state to an attribute, which should be the same in every lane."""
+    def compare_later(self, lane: Lane, label: Label, tensors: list[Tensor], rule: str) -> None:
+        """The lane has updated state by itself, and all lanes should have got these tensors."""
         with self._lock, without_modes():
             parts = [unwrapped(tensor).detach().reshape(-1).to(lane.device) for tensor in tensors]
             value = torch.cat(parts)
-            fresh = Entry(label, value, value, lane.place, compare_only=True, must_agree=strict)
+            fresh = Entry(label, value, value, lane.place, compare_only=True, if_different=rule)
             entry = self.entries.setdefault((id(label.owner), label.key), fresh)
             entry.copies[lane.index], entry.versions[lane.index] = value, None
 

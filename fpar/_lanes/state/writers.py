@@ -93,7 +93,7 @@ def _in_any_process(table: StateTable) -> list[tuple[Entry, Forms]]:
     entries: dict[str, Entry] = {}
     buffers, changed, seen = [], [], Counter[str]()
     for entry in table.entries.values():
-        is_buffer = entry.label.kind == "buffer"
+        is_buffer = entry.label.kind == "buffer" and not entry.compare_only
         name = "" if is_buffer else str(entry.label)
         seen[name] += 1
         entries[key := f"{seen[name]} {name}"] = entry

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import is_
-from types import FunctionType, MethodType
+from types import FunctionType, MappingProxyType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,12 @@ from torch import Tensor, nn
 
 from fpar._torch.memory import can_alias
 from fpar._torch.modules import hooks
+from fpar._torch.modules.intercept import had_all_rows
 from fpar._torch.modules.objects import (
     ATOMS,
     CONTAINERS,
     are_same,
+    is_metric,
     is_table,
     items,
     outer_values,
@@ -48,6 +50,7 @@ class Attributes:
     _copies: Sequence[tuple[Any, Any]] = ()  # Of containers and of helpers' `__dict__`s.
     _contents: Sequence[list[Any]] = ()  # Of those copies, before the call.
     _stores: Sequence[Any] = ()  # Containers outside the Module that hooks can reach.
+    _places: Any = MappingProxyType({})  # By the id of each copy, the attribute that it is in.
     _originals: Sequence[tuple[Any, Any]] = ()
 
     def __init__(self, shell: Shell, args: tuple[Any, ...], aliases: Any) -> None:
@@ -105,31 +108,34 @@ class Attributes:
         Those are in the shell's `copies` of the Module's containers, or in tuples. Returns each
         original with its replacement.
         """
-        pending = set(map(id, copies))
+        self._places = dict.fromkeys(map(id, copies))
         pairs: list[tuple[Any, Any]] = []
         for place in self._shell.objects:
             state, name = place
-            state[name] = self._protected(state[name], place, pending, pairs)
+            state[name] = self._protected(state[name], place, pairs)
         return pairs
 
-    def _protected(
-        self, value: Any, place: tuple[State, str], pending: set[int], pairs: list[Any]
-    ) -> Any:
+    def _protected(self, value: Any, place: tuple[State, str], pairs: list[Any]) -> Any:
         shell, new = self._shell, value
         if isinstance(value, Tensor):
-            (new,) = self._aliases.make(
-                [value], [place], shell.label, are_the_modules=True, follow=False
-            )
+            if id(value) not in (made := self._aliases.replacements):
+                options = {"are_the_modules": True, "follow": False, "notes_reads": True}
+                (made[id(value)],) = self._aliases.make([value], [place], shell.label, **options)
+            new = made[id(value)]
         elif isinstance(value, torch.Generator):
             new = shell.lane.own_generator(value)
         elif type(value) is tuple and not is_table(value):
-            parts = [self._protected(part, place, pending, pairs) for part in value]
+            parts = [self._protected(part, place, pairs) for part in value]
             new = value if are_same(parts, list(value)) else tuple(parts)
-        elif id(value) in pending and not isinstance(value, set):
-            pending.remove(id(value))
-            for key in list(value) if isinstance(value, dict) else range(len(value)):
-                if type(value[key]) not in ATOMS:
-                    value[key] = self._protected(value[key], place, pending, pairs)
+        elif id(value) in self._places and self._places[id(value)] is None:
+            self._places[id(value)] = place
+            if not ATOMS.issuperset(map(type, items(value))):
+                each = lambda parts: [self._protected(part, place, pairs) for part in parts]
+                keys: Any = each(value)
+                refill(
+                    value,
+                    dict(zip(keys, each(value.values()))) if isinstance(value, dict) else keys,
+                )
         if new is not value:
             pairs.append((value, new))
         return new
@@ -166,6 +172,8 @@ class Attributes:
             self._record(changes, refills)
         for module, _, name, value, _ in changes:
             module.__dict__[name] = references.redirect(value)
+        if lane is not None and lane.call.group.spans_job:
+            self._stop_metrics_syncing()
         for old, new, before in refills:
             is_log = type(old) is list and shell.forward_hooks and len(new) > len(before)
             if lane is not None and is_log and all(map(is_, new, before)):
@@ -178,29 +186,42 @@ class Attributes:
     def _record(self, changes: list[_Change], refills: list[tuple[Any, Any, list[Any]]]) -> None:
         """Tell the call what to undo if it fails, and what to compare between the lanes."""
         shell, table = self._shell, self._shell.lane.state
+        read = () if self._aliases is None else self._aliases.read
         states = []  # Of each attribute that carries state from call to call, what is new.
         for module, state, name, value, old in changes:
             table.note_assignment(module.__dict__, name, (id(module), name))
             table.published.update(map(id, _tensors_in(value)))
-            was_read = self._aliases is not None and id(old) in self._aliases.read
+            was_read = any(id(tensor) in read for tensor in _tensors_in(old))
             if was_read or _is_metric_state(module, name):
-                states.append((state, name, _tensors_in(value)))
+                states.append((shell.label(state, name), _tensors_in(value)))
         for old, new, before in refills:
             table.undo.setdefault(id(old), functools.partial(refill, old, old.copy()))
             table.published.update(map(id, _tensors_in(new)))
-            for state, name in shell.objects:
-                if (
-                    name in state
-                    and state[name] is new
-                    and _is_metric_state(shell.label(state, name).owner, name)
-                ):
-                    states.append((state, name, _tensors_in(new[len(before) :])))
-        for state, name, tensors in states:
-            if tensors and len(table.group.devices) > 1:
-                label = shell.label(state, name)
+            if place := self._places.get(id(new)):
+                label, had, has = (
+                    shell.label(*place),
+                    set(map(id, before)),
+                    set(map(id, items(new))),
+                )
+                if not (had - has).isdisjoint(read) or _is_metric_state(label.owner, label.key):
+                    states.append((label, [x for x in _tensors_in(new) if id(x) not in had]))
+        for label, tensors in states if len(table.group.devices) > 1 else ():
+            of_metric = _is_metric_state(label.owner, label.key)
+            if tensors:
                 # In a job a metric may be adding up the processes' states by itself.
-                strict = _is_metric_state(label.owner, name) and len(table.group.places) > 1
-                table.compare_later(shell.lane, label, tensors, strict)
+                raises = of_metric and not table.group.spans_job
+                table.compare_later(
+                    shell.lane, label, tensors, "conflicts" if raises else "accumulates"
+                )
+
+    def _stop_metrics_syncing(self) -> None:
+        """A metric that had all rows has the whole state, which `compute` must not add up again."""
+        table = self._shell.lane.state
+        for module in self._shell.modules:
+            if is_metric(module) and had_all_rows(module):
+                for name in "sync_on_compute", "_to_sync":
+                    table.note_assignment(module.__dict__, name, (id(module), name))
+                    module.__dict__[name] = False
 
     def _changes(self) -> list[_Change]:
         shell = self._shell
@@ -224,8 +245,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _is_metric_state(module: nn.Module, name: str) -> bool:
-    """A torchmetrics `Metric` keeps its state in plain attributes, some of them lists."""
-    return hasattr(type(module), "metric_state") and name in module.metric_state  # type: ignore[operator]
+    return is_metric(module) and name in module.metric_state  # type: ignore[operator]
 
 
 def _containers(values: list[Any]) -> tuple[dict[int, Any], dict[int, list[Any]]]:

@@ -94,7 +94,7 @@ def call_on_shell(
             args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :]))
         run: Any = shell.root
         if not isinstance(method, str):
-            changes = ForwardChanges(shell, attributes.containers())
+            changes = ForwardChanges(shell, attributes.containers(), method)
             run = functools.partial(method, run)
         elif method != "forward":
             run = intercept.method(run, method)
@@ -108,6 +108,8 @@ def call_on_shell(
         if aliases is not None:
             aliases.settle(keep_flags=changes is None)
         attributes.publish(whole, is_kept)
+        if lane is not None:
+            lane.state.compare_replicas(lane)
     finally:
         eval_frame.set_eval_frame(None)
         if changes is not None:

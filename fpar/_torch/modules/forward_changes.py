@@ -12,23 +12,29 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fpar._torch.compiling import never_compiled
-from fpar._torch.modules.objects import are_same, items
+from fpar._torch.modules.objects import are_same, assigned_attributes, is_metric, items
 
 _KEY = -1  # No hook of torch's has this id.
 _running: ContextVar[tuple[ForwardChanges, ...]] = ContextVar("fpar_replicas", default=())
 
 
 class ForwardChanges:
-    """The places in a shell that have changed while one of its Modules was being called."""
+    """The places in a shell whose changes are state, and not the work of the function `fn`."""
 
-    def __init__(self, shell: Any, containers: list[Any]) -> None:
+    def __init__(self, shell: Any, containers: list[Any], fn: Callable[..., Any]) -> None:
         self._states, self._containers = shell.states, containers
         self._tables = [*shell.states, *shell.tables]
         self._twins = set(map(id, shell.states))
         self._changed: set[tuple[int, Any]] = set()
+        code = getattr(fn, "__code__", None)
+        self._fns_own = assigned_attributes(code) if code else frozenset()
+        self._buffers = [
+            (state["_buffers"], state["_buffers"].copy()) for *_, state in shell.buffered
+        ]
+        self._metrics = [s for m, s in zip(shell.modules, shell.states) if is_metric(m)]
         self._outermost: nn.Module | None = None  # The Module whose call is being watched.
         # Outside lanes the replica holds the caller's own tensors, and `fn` may freeze them.
         tensors = () if shell.lane else (t.get(key) for t, key, _ in shell.slots.values())
@@ -60,9 +66,21 @@ class ForwardChanges:
                 self._changed.add((id(container), None))
         del self._before
 
+    def _note_updates_by_methods(self) -> None:
+        """The function may call a method such as `update` by name, which no hook sees."""
+        for table, before in self._buffers:
+            for name, old in before.items():
+                if name not in self._fns_own and _is_like(table.get(name), old):
+                    self._changed.add((id(table), name))
+        for state in self._metrics:
+            names = state.keys() - self._fns_own - {"training"}
+            self._changed.update((id(state), name) for name in names)
+            self._changed.update((id(state[name]), None) for name in names)
+
     def stop(self) -> Callable[[Any, Any], bool]:
         """Stop watching. The result says whether `forward` changed an entry or a container."""
         self.end(self._outermost)  # It may have raised.
+        self._note_updates_by_methods()
         _running.set(tuple(other for other in _running.get() if other is not self))
         for state in self._states:
             state["_forward_pre_hooks"].pop(_KEY, None)
@@ -71,6 +89,13 @@ class ForwardChanges:
             if tensor.requires_grad != flag:
                 tensor.requires_grad_(flag)
         return lambda holder, key: (id(holder), key) in self._changed
+
+
+def _is_like(new: Tensor | None, old: Tensor | None) -> bool:
+    """A buffer that `to` or `half` has converted is not."""
+    if new is None or old is None:
+        return False
+    return (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
 
 
 @never_compiled

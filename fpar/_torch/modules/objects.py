@@ -118,6 +118,11 @@ def is_inert(kind: type) -> bool:
     )
 
 
+def is_metric(module: torch.nn.Module) -> bool:
+    """A torchmetrics `Metric` keeps its state in plain attributes, some of them lists."""
+    return hasattr(type(module), "metric_state")
+
+
 def is_table(container: Any) -> bool:
     """Whether this is a vocabulary or a data set, too long to search on every call."""
     if len(container) <= LONG:
@@ -147,6 +152,14 @@ def global_names(code: CodeType) -> frozenset[str]:
         return frozenset()
     inner = (global_names(c) for c in code.co_consts if isinstance(c, CodeType))
     names = (op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL"))
+    return frozenset(names).union(*inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def assigned_attributes(code: CodeType) -> frozenset[str]:
+    """The names of the attributes that the code itself assigns, on any object."""
+    inner = (assigned_attributes(c) for c in code.co_consts if isinstance(c, CodeType))
+    names = (op.argval for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
     return frozenset(names).union(*inner)
 
 

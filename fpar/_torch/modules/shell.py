@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from fpar._torch.modules import forward_changes, hooks, parametrized
 from fpar._torch.modules.labels import ORIGINAL, Kind, Label
-from fpar._torch.modules.objects import ATOMS, blank
+from fpar._torch.modules.objects import ATOMS, blank, is_table, items
 from fpar._torch.modules.settings import ModuleSettings
 
 State = dict[str, Any]  # A Module's `__dict__`, or one of the tables in it.
@@ -23,6 +25,8 @@ Slot = tuple[State, str, Any]  # A shell's table, a key, and the Module's own te
 
 _TORCHS_OWN = frozenset([*vars(nn.Module()), parametrized.CACHE, ORIGINAL])
 _STOCK = frozenset(kind for kind in vars(nn).values() if isinstance(kind, type))
+# A transformer layer's activation function never sees a weight, and `compile` changes no writes.
+_HARMLESS = frozenset({"activation", "_compiled_call_impl"})
 _new, _set = object.__new__, object.__setattr__
 
 
@@ -49,6 +53,21 @@ class Shell:
         self.tables: list[State] = []  # Of parameters, buffers and submodules.
         self._holders: dict[int, tuple[Kind, nn.Module, str]] = {}  # By the id of each table.
         self.root = self._copy(module, "")
+        if lane is not None and self.objects:
+            self._copy_unregistered()
+
+    def _copy_unregistered(self) -> None:
+        """Copy the Modules that are kept in a list or the like, as a teacher often is."""
+        for state, name in self.objects:  # It grows as those are copied.
+            value = state[name]
+            listed = type(value) in (list, tuple, dict) and not is_table(value)
+            for i, part in enumerate(items(value) if listed else [value]):
+                is_new = issubclass(type(part), nn.Module) and id(part) not in self.twins
+                # One that is kept on another device must not follow the lane.
+                if is_new and _device(part) in (None, _device(self.modules[0])):
+                    prefix = self.label(state, name).prefix
+                    self._copy(part, f"{prefix}{name}[{i}].")
+                    self._holders.clear()
 
     def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
         # This runs for every submodule on every call, hence the unrolled loops.
@@ -154,10 +173,11 @@ class Shell:
     def is_stock(self) -> bool:
         """Whether its `forward` runs only torch's own layers, which write to buffers alone."""
         hooked = self.forward_hooks or _global_forward_pre_hooks or _global_forward_hooks
-        if self.kinds or self.attributes or self.renormalises or hooked:
+        if self.attributes or self.renormalises or hooked or not all(map(_is_compiled, self.kinds)):
             return False
-        # A transformer layer holds its activation function, which never sees a weight.
-        return all(name == "activation" for _, name in self.objects)
+        return all(
+            name in _HARMLESS or "_orig_mod" in state["_modules"] for state, name in self.objects
+        )
 
     def _note_derived(self, state: State, name: str) -> None:
         self.weights.add((id(state), name))
@@ -179,6 +199,15 @@ class Shell:
             for module, state in zip(self.modules, self.states)
             for name in ("_parameters", "_buffers", "_modules", *hooks.TABLES)
         )
+
+
+def _is_compiled(kind: type) -> bool:
+    """Whether it is the wrapper that `torch.compile` puts around a Module."""
+    return kind.__module__ == "torch._dynamo.eval_frame"
+
+
+def _device(module: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
 
 
 def _with_module(hook: Any, module: nn.Module, _held: Any, _twin: nn.Module, *grads: Any) -> Any:

@@ -126,6 +126,8 @@ class Weights:
             copies = self._lane.state.copy_buffers(self._lane, tensors, labels, shared)
             for label, table, copy in zip(labels, tables, copies):
                 table[label.key] = copy
+            if self._aliases is not None:
+                self._aliases.replacements.update(zip(map(id, tensors), copies))
         return differentiated
 
     def _follow(self, places: list[_Place]) -> None:
@@ -135,21 +137,20 @@ class Weights:
 
     def _make_aliases(self, places: list[_Place]) -> None:
         own, attributes = self._own, self._shell.attributes
-        made: dict[int, Tensor] = {}  # A tensor in several places has one alias.
         given = [place for place in places if id(place[0][place[1]]) not in own] if own else places
         if own:
             left = [place for place in places if id(place[0][place[1]]) in own]
-            self._replace(left, made, are_the_modules=True, follow=True)
-        self._replace(given, made, are_the_modules=False, follow=False)
+            self._replace(left, are_the_modules=True, follow=True)
+        self._replace(given, are_the_modules=False, follow=False)
         if attributes:
             named = {(id(table), key) for table, key in places}
             unnamed = [
                 (table, key) for table, key, _ in attributes if (id(table), key) not in named
             ]
-            self._replace(unnamed, made, are_the_modules=True, follow=True, notes_reads=True)
+            self._replace(unnamed, are_the_modules=True, follow=True, notes_reads=True)
 
-    def _replace(self, places: list[_Place], made: dict[int, Tensor], **options: bool) -> None:
-        keys = list(map(id, _values(places)))
+    def _replace(self, places: list[_Place], **options: bool) -> None:
+        keys, made = list(map(id, _values(places))), self._aliases.replacements
         new = dict(zip(keys, places))
         for key in made.keys() & new.keys() if made else ():
             del new[key]
@@ -171,9 +172,12 @@ class Weights:
         buffers = self._buffers
         if sum(map(len, self._shell.tables)) != self._size:
             buffers = buffers + self._new_buffers(is_kept)
-        whole = True
+        whole, held = True, {id(old) for _, _, old in buffers}
         for label, table, old in buffers:
             if (new := table.get(label.key)) is not old and is_kept(table, label.key):
+                if self._lane is not None and new is not None and id(new) in held:
+                    new = table[label.key] = new.clone()  # Each buffer is merged by itself.
+                held.add(id(new))
                 whole &= self._assign_buffer(label, old, new, is_whole)
         for (table, key), old in zip(self._places, self._weights):
             if (new := table.get(key)) is not old and is_kept(table, key):

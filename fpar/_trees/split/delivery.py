@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fpar._group import Group
-from fpar._shards import entries
+from fpar._shards import entries, layout_of
 from fpar._torch.random import SplitGenerators
 from fpar._transfer import are_constants_on_host
 from fpar._trees.leaves import are_dense_on_host, is_array, keep_subclass
@@ -77,6 +77,12 @@ class Delivery:
     def pieces(self) -> list[Tensor]:
         """Those of the caller's tensors in `given` that are one lane's rows of a larger one."""
         return self._pieces
+
+    def replicas(self, lane: int) -> Iterator[Tensor]:
+        """The lane's resident tensors whose layout says that they are replicas."""
+        for position, shards in self.argument.shards():
+            if (layout := layout_of(shards)) and not layout.has_splits:
+                yield from tree_leaves(self.leaves[lane][position])
 
     def _deal(self, group: Group, sizes: Sequence[int]) -> None:
         argument, caller = self.argument, self.argument.caller

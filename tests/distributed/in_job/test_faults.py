@@ -1,5 +1,6 @@
 """Processes that disagree, raise or stall. Each gets an error, and the job can go on."""
 
+import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch import nn
 import fpar
 from fpar.distributed import local
 from tests.helpers import randn, same
+from tests.state import INDIRECT_WRITES, Stateful
 
 
 def loss(params, x):
@@ -156,6 +158,15 @@ def test_a_process_that_fails_after_the_others_have_returned_falls_back_into_ste
         except (KeyError, RuntimeError):
             outcomes.append(None)
     assert outcomes == [None if me == 1 else (6, 2), None, [10, 11, 12], [20, 21, 22], [30, 31, 32]]
+
+
+def test_a_process_may_write_its_weights_through_a_view_if_all_agree(job):
+    x, write = randn(7, 3), INDIRECT_WRITES["view"]
+    model = Stateful("frozen", write)
+    split = copy.deepcopy(model)
+    same((fpar.data_parallel(fpar.functional(split), {}, x), split.state), (model(x), model.state))
+    with pytest.raises(RuntimeError, match=r"processes wrote different values.*whole_batch"):
+        fpar.data_parallel(fpar.functional(Stateful("frozen", write, torch.mean)), {}, x)
 
 
 def test_state_that_is_split_over_the_processes_is_refused(job):
