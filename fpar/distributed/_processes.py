@@ -16,7 +16,7 @@ from typing_extensions import Self
 from fpar import _streams as streams
 from fpar._devices import JobDevices, Streams
 from fpar._group import GradientSum, Group, Header, Parts, Peers
-from fpar._shards import entries, make_shards
+from fpar._shards import entries, layout_of, make_shards
 from fpar._torch.linear import Columns, apply
 from fpar._torch.transforms import is_differentiated
 from fpar._transfer import fan_out, move
@@ -167,7 +167,7 @@ class Processes(Group):
             trees = Tensors(Decoder(where)(data[first], own), self.caller).replace(tensors)
             for (position, shards), tree in zip(list(argument.shards()), trees):
                 argument.leaves[position] = make_shards(
-                    {**entries(shards), first: tree}, self.devices
+                    {**entries(shards), first: tree}, self.devices, layout_of(shards)
                 )
 
     def lend(self, lane: int, tree: Any) -> Any:
