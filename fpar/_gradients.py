@@ -109,6 +109,8 @@ def detached_gradients(lane: Lane, tape: Tape, summed: GradientSum) -> None:
     leaves = tape.tensors
     earlier: list[Tensor | None] = []  # The sums over the micro-batches so far.
     for piece in tape.pieces:
+        if piece is not tape.pieces[0]:  # Without the hooks that `fn` registered for the last one.
+            leaves[:] = fresh_leaves(leaves)
         set_grad_mode(True)  # The lane restores it if `fn` raises.
         loss, aux = tape.forward(lane, leaves, piece)
         set_grad_mode(False)

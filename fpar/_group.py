@@ -34,6 +34,8 @@ class Header(NamedTuple):
 class Peers(Protocol):
     """How the lanes of one call talk. The tensors that come back are new and differentiable."""
 
+    requests: set[str]  # What this process asks to have done after the lanes. Then, what any does.
+
     def share(self, lane: Any, header: Header, value: Any) -> list[Any]:
         """Every lane's plain data."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -235,7 +236,8 @@ def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_d
     group = call.group
     device = group.home
     if output_device is not None:
-        device = resolve_device(output_device, group.caller, "output_device")
+        with Preparing(group.caller, group.devices):
+            device = resolve_device(output_device, group.caller, "output_device")
 
     with span("call", group.caller), call:
         weights = None
@@ -286,7 +288,9 @@ def with_keywords(
 def named_after(fn: Callable[..., Any], mapped: Callable[..., Any]) -> Callable[..., Any]:
     """`mapped`, with the name and docstring of `fn`."""
     # Without its `__dict__`, by which the compiler would take `mapped` for a compiled `fn`.
-    return functools.update_wrapper(mapped, fn, updated=())
+    with contextlib.suppress(TypeError, LookupError):  # A callable may answer for any attribute.
+        functools.update_wrapper(mapped, fn, updated=())
+    return mapped
 
 
 def check_function(fn: Any, caller: str, modules: bool = False) -> None:

@@ -126,7 +126,8 @@ def gather(
         non_blocking: Do not wait for a result on the CPU. Synchronize before you read it.
         streams: A stream for each shard to copy on.
     """
-    dims = check_dims(dim, "gather", "dim", (None, "items", "stack"))
+    with Preparing("gather", (), shards):
+        dims = check_dims(dim, "gather", "dim", (None, "items", "stack"))
     return _bring_home("gather", shards, device, Rules(dims, pad), non_blocking, streams)
 
 
@@ -154,7 +155,8 @@ def reduce(
         non_blocking: Do not wait for a result on the CPU. Synchronize before you read it.
         streams: A stream for each shard to copy on.
     """
-    check_op(op, "reduce")
+    with Preparing("reduce", (), shards):
+        check_op(op, "reduce")
     return _bring_home("reduce", shards, device, Rules(Prefix("op", op)), non_blocking, streams)
 
 
@@ -183,11 +185,12 @@ def _distribute(
 def _bring_home(
     caller: str, tree: Any, device: Any, rules: Rules, non_blocking: bool, streams: Any
 ) -> Any:
-    target = None if device is None else resolve_device(device, caller, "device")
-    if type(tree) is not Shards:
-        tree = _with_shards(tree, caller)
-    leaves, dims, structure = flatten(tree, caller, "shards", rules.dims, _is_shards)
-    pads = flatten(tree, caller, "shards", Prefix("pad", rules.pad, None), _is_shards)[1]
+    with Preparing(caller, (), tree):
+        target = None if device is None else resolve_device(device, caller, "device")
+        if type(tree) is not Shards:
+            tree = _with_shards(tree, caller)
+        leaves, dims, structure = flatten(tree, caller, "shards", rules.dims, _is_shards)
+        pads = flatten(tree, caller, "shards", Prefix("pad", rules.pad, None), _is_shards)[1]
     with span("move", caller):
         for i, (leaf, path) in enumerate(zip(leaves, structure.paths())):
             if type(leaf) is Shards:
@@ -222,7 +225,9 @@ def _join_shards(
     non_blocking: bool,
     streams: Any,
 ) -> Any:
-    with open_group(caller, shards.devices, streams) as group:
+    with Preparing(caller, shards.devices):
+        group = open_group(caller, shards.devices, streams)
+    with group:
         trees = {lane: group.lend(lane, tree) for lane, tree in entries(shards).items()}
         if not (non_blocking and target is CPU):
             return join(group, trees, name, rules, target or group.home)

@@ -11,7 +11,7 @@ import torch
 
 from fpar import _streams as streams
 from fpar._devices import Devices, JobDevices, is_integer, resolve_devices
-from fpar._lanes.threads import open_group
+from fpar._lanes.threads import Preparing, open_group
 from fpar._moves import Sizes
 from fpar._shards import Shards, make_shards
 from fpar._spans import span
@@ -115,7 +115,8 @@ class _SizedBatches(_Batches):
 
 @eager
 def _send(batch: Any, devices: Sequence[torch.device], dims: Prefix, sizes: Any) -> _Sent:
-    argument = Argument(batch, _CALLER, "batch", dims, copy=True)
+    with Preparing(_CALLER, devices):
+        argument = Argument(batch, _CALLER, "batch", dims, copy=True)
     local = devices.local if isinstance(devices, JobDevices) else range(len(devices))
     # What is on a device already, or has a graph, belongs to the caller's streams.
     aside = all(tensor.is_cpu and not is_differentiated(tensor) for tensor in tree_leaves(batch))

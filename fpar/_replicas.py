@@ -27,15 +27,11 @@ class ReplicaCheck:
         self._steps: Counter[Hashable] = Counter()
         self._warned = False
 
-    def is_due(self, kind: Hashable) -> bool:
-        """Whether to check the next step on parameters of this kind."""
-        step = self._steps[kind] + 1
-        return not self._warned and (
-            step % _PERIOD == 0 or (step < _PERIOD and step.bit_count() == 1)
-        )
-
-    def count(self, kind: Hashable) -> None:
-        self._steps[kind] += 1
+    def count_step(self, kind: Hashable) -> bool:
+        """Count a step on parameters of this kind, and say whether to check it."""
+        step = self._steps[kind] = self._steps[kind] + 1
+        is_due = step % _PERIOD == 0 or (step < _PERIOD and step.bit_count() == 1)
+        return is_due and not self._warned
 
     def run(self, group: Group, replicas: dict[int, list[Tensor]], paths: Sequence[str]) -> None:
         """Warn if the lanes' tensors at one of these paths differ."""
@@ -47,8 +43,7 @@ class ReplicaCheck:
                     parts[lane] = [torch.stack(sums)]
             each = torch.stack([sums for (sums,) in group.collect(parts, group.home)])
             report = functools.partial(self._report, group.caller, paths)
-            # The processes of a job have to stop checking at the same step.
-            when_known((each != each[0]).any(0), report, len(group.places) < len(group.devices))
+            when_known((each != each[0]).any(0), report, wait=group.spans_job)
 
     def _report(self, caller: str, paths: Sequence[str], differ: list[bool], late: bool) -> None:
         if self._warned or not (names := list(compress(paths, differ))):

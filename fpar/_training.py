@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -29,20 +29,21 @@ from fpar._lanes.lane import Lane
 from fpar._lanes.threads import Preparing, Threads, open_group
 from fpar._maps import IN_WORDS, OUT_WORDS, check_function, named_after, with_keywords
 from fpar._moves import Sizes
+from fpar._parameters import params_in_lanes, place_gradients, tensor_paths
 from fpar._replicas import ReplicaCheck
-from fpar._shards import entries, layout_of, make_shards
+from fpar._shards import layout_of
 from fpar._spans import span
 from fpar._torch import transforms
 from fpar._torch.compiling import eager
 from fpar._torch.context import set_grad_mode
-from fpar._transfer import move
 from fpar._trees.join import Rules, join
-from fpar._trees.leaves import PLAIN_TENSORS, holds_tensors, is_array, is_inexact
-from fpar._trees.mapping import Tensors, only_tensors
+from fpar._trees.mapping import only_tensors
 from fpar._trees.rows import balanced
 from fpar._trees.split import Argument, Delivery, check_dims
-from fpar._trees.structure import Prefix, Structure, flatten
+from fpar._trees.structure import Prefix, flatten
 from fpar._weights import check_weight, shares, weigh
+
+_CHECK_REPLICAS = "check replicas"
 
 
 def grad_and_value(
@@ -163,8 +164,8 @@ class _Step:
             tapes, lane_shares = self.prepare(call, detached, bool(rest))
             # Parameters that lose their layout are checked as if for the first time.
             kind = tuple(layout_of(shards) is None for _, shards in weights.shards())
-            if kind and len(group.devices) > 1 and self.replica_check.is_due(kind):
-                self.check_replicas(group, tapes)
+            if kind and len(group.devices) > 1 and self.replica_check.count_step(kind):
+                call.peers.requests.add(_CHECK_REPLICAS)
             summed = group.gradient_sum() if detached else None
 
             def work(lane: Lane) -> Any:
@@ -190,9 +191,9 @@ class _Step:
                 if self.has_aux:
                     rules = Rules(self.aux_dims, None, lambda: lane_shares, stack_scalars=False)
                     value = value, join(group, results, "aux", rules, group.home)
-                grads = self.place(grads, tapes, weights, everyone)
-            if len(group.devices) > 1:
-                self.replica_check.count(kind)
+                grads = place_gradients(grads, tapes, weights, everyone, self.materialize)
+            if _CHECK_REPLICAS in call.peers.requests:
+                self.check_replicas(group, tapes)
             return grads, value
 
     def expect_same_options(self, group: Group, detached: bool) -> None:
@@ -218,7 +219,7 @@ class _Step:
         if self.weight is not None:
             pieces: Any = {i: [(shard,) for shard in own] for i, own in shards.items()}
             parts = _shares(rows, list(chain(*weigh(group, self.weight, pieces))))
-        everyones, structure, split = _params_in_lanes(call)
+        everyones, structure, split = params_in_lanes(call)
         tapes = {}
         for i, leaves in everyones.items():
             tensors = only_tensors(leaves)
@@ -233,7 +234,7 @@ class _Step:
 
     def check_replicas(self, group: Group, tapes: dict[int, Tape]) -> None:
         tape = next(iter(tapes.values()))
-        if paths := tape.replicated(_tensor_paths(tape.leaves, tape.structure)):
+        if paths := tape.replicated(tensor_paths(tape.leaves, tape.structure)):
             replicas = {lane: own.replicated(own.tensors) for lane, own in tapes.items()}
             self.replica_check.run(group, replicas, paths)
 
@@ -255,45 +256,6 @@ class _Step:
         rules = Rules(self.aux_dims, None, lambda: own, stack_scalars=False)
         return join(group, dict(enumerate(tape.aux)), "aux", rules, lane.device)
 
-    def place(
-        self, grads: list[Any], tapes: dict[int, Tape], params: Argument, group: Group
-    ) -> Any:
-        """The tree of gradients, with each where its parameter is. `grads` are the replicas'."""
-        tape = next(iter(tapes.values()))
-        if self.materialize and not PLAIN_TENSORS.issuperset(map(type, grads)):
-            zeros = functools.partial(torch.zeros_like, device=group.home)
-            replicas = tape.replicated(tape.tensors)
-            grads = [zeros(t) if grad is None else grad for grad, t in zip(grads, replicas)]
-        for number, position in enumerate(tape.split):
-            grads.insert(position, _OwnGradient(number))
-        leaves = grads
-        if len(grads) < len(tape.leaves):
-            found = iter(grads)
-            leaves = [next(found) if isinstance(x, Tensor) else None for x in tape.leaves]
-        if params.resident:
-            leaves = params.structure.align(tape.structure.build(leaves), "", "", "")
-        away: dict[torch.device, list[int]] = {}
-        for i in params.shared:
-            if leaves[i] is not None and (device := params.leaves[i].device) != group.home:
-                away.setdefault(device, []).append(i)
-        for device, positions in away.items():
-            moved = move([leaves[i] for i in positions], _streams.current(device))
-            for i, grad in zip(positions, moved):
-                leaves[i] = grad
-        if params.resident:
-            trees = _in_lanes([leaves[i] for i in params.resident], tapes, group)
-            for k, (i, shards) in enumerate(params.shards()):
-                values = {lane: own[k] for lane, own in trees.items()}
-                leaves[i] = make_shards(values, group.devices, layout_of(shards))
-        return params.structure.build(leaves)
-
-
-class _OwnGradient:
-    """In a tree of gradients, this stands for each lane's gradient of one of its pieces."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
 
 @functools.lru_cache(maxsize=16)
 def _plan(
@@ -309,53 +271,6 @@ def _shares(rows: list[list[int]], weights: list[float] | None) -> list[list[flo
     sizes = list(chain(*rows))
     flat = iter(shares(weights, sizes, [1] * len(sizes)))
     return [list(islice(flat, len(own))) for own in rows]
-
-
-def _params_in_lanes(call: Call) -> tuple[dict[int, list[Any]], Structure, list[int]]:
-    """Each lane's parameters as leaves in one order, and which of their tensors are pieces."""
-    delivery = call.deliveries[0]
-    params = delivery.argument
-    if not params.resident:
-        _check_differentiable(params.leaves, params.structure)
-        return delivery.leaves, params.structure, []
-    (first, tree), *others = delivery.trees.items()
-    leaves, _, structure = flatten(tree, CALLER, "params")
-    _check_differentiable(leaves, structure)
-    found, pieces = {first: leaves}, _paths_of_pieces(params)
-    call.group.expect("the list of parameters that are pieces", sorted(pieces))
-    for i, tree in others:
-        found[i] = structure.align(tree, "the first lane", f"lane {i}", "Entries must be alike.")
-        _check_alike(leaves, found[i], structure, i, pieces)
-    paths = _tensor_paths(leaves, structure) if pieces else []
-    return found, structure, [i for i, path in enumerate(paths) if path in pieces]
-
-
-def _paths_of_pieces(params: Argument) -> set[str]:
-    return {
-        params.path(position) + path
-        for position, shards in params.shards()
-        if (layout := layout_of(shards)) and layout.has_splits
-        for path, leaf in layout.describe(entries(shards)).items()
-        if leaf is not None and leaf.splits
-    }
-
-
-def _tensor_paths(leaves: list[Any], structure: Structure) -> list[str]:
-    return [path for path, leaf in zip(structure.paths(), leaves) if isinstance(leaf, Tensor)]
-
-
-def _in_lanes(trees: list[Any], tapes: dict[int, Tape], group: Group) -> dict[int, list[Any]]:
-    """Each lane's trees, with copies of the summed gradients and with the lane's own."""
-    found, results = Tensors(trees, CALLER), {}
-    for lane, tensors in group.spread(found.tensors, copy=True).items():
-        own = found.replace(tensors)
-        if lane in tapes and (grads := tapes[lane].own_grads):  # With pieces, no lane is idle.
-            leaves, _, structure = flatten(own, CALLER, "grads")
-            own = structure.build(
-                [grads[x.number] if isinstance(x, _OwnGradient) else x for x in leaves]
-            )
-        results[lane] = group.reclaim(lane, own)
-    return results
 
 
 def _sum_kept(group: Group, tapes: dict[int, Tape]) -> list[Tensor | None]:
@@ -375,40 +290,4 @@ def _check_micro_batch(micro_batch: Any, aux_dims: Any) -> None:
             raise ValueError(
                 f'{CALLER}: aux_dims has "{rule}", which is one value for each lane, but with '
                 "micro_batch a lane has several. Use an int or a reduction."
-            )
-
-
-def _check_differentiable(leaves: Sequence[Any], structure: Structure) -> None:
-    if PLAIN_TENSORS.issuperset(map(type, leaves)) and all(map(Tensor.is_floating_point, leaves)):
-        return
-    for i, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor):
-            if is_inexact(leaf):
-                continue
-            found = f"a tensor of {leaf.dtype}"
-        elif is_array(leaf) or holds_tensors(leaf):
-            found = f"a {type(leaf).__name__}"
-        else:
-            continue
-        raise TypeError(
-            f"{CALLER}: {structure.path(i)} is {found}, which cannot be differentiated. params "
-            "takes a tree of floating tensors, such as dict(module.named_parameters()); pass "
-            "buffers and constants after inputs."
-        )
-
-
-def _check_alike(
-    ours: list[Any], theirs: list[Any], structure: Structure, lane: int, pieces: set[str]
-) -> None:
-    facts = lambda x: f"{x.dtype} {tuple(x.shape)}" if isinstance(x, Tensor) else "no tensor"
-    for i, (a, b) in enumerate(zip(ours, theirs)):
-        tensors = isinstance(a, Tensor) + isinstance(b, Tensor)
-        if tensors == 1 or (tensors and (a.shape != b.shape or a.dtype != b.dtype)):
-            if tensors == 2 and a.dtype == b.dtype and structure.path(i) in pieces:
-                continue
-            raise ValueError(
-                f"{CALLER}: {structure.path(i)} is {facts(a)} in the first lane, but {facts(b)} "
-                f"in lane {lane}. Resident params must be replicas, unless their layout says that "
-                "they are pieces. Make them with fpar.scatter, or restore their layout with "
-                "fpar.Shards(values, devices, like=old)."
             )

@@ -173,7 +173,9 @@ def _is_weight(tensor: Tensor) -> bool:
     lane = here.lane
     entry = lane.state.entry_of(lane.index, unwrapped(tensor))
     return (
-        entry is not None and entry.label.kind == "buffer" and not lane.state.is_piece(entry.target)
+        entry is not None
+        and entry.label.kind == "buffer"
+        and not lane.state.arguments.is_piece(entry.target)
     )
 
 

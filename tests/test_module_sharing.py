@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import weakref
 
 import pytest
 import torch
@@ -195,6 +196,22 @@ def test_a_buffer_that_a_single_lane_replaces_keeps_its_old_value_for_backward()
     expected = grad(mean_square(copy.deepcopy(model)))(trainable(model), x)
     same(fpar.grad_and_value(mean_square(model), devices=["cpu"])(trainable(model), x)[0], expected)
     assert model.scale.tolist() == [2] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*with micro_batch")
+@pytest.mark.parametrize("kind", ["attribute", "buffer"])
+def test_what_earlier_micro_batches_assigned_is_freed(kind):
+    def run(self, x):
+        self.kept = torch.ones(4)
+        assigned.append(weakref.ref(self.kept))
+        alive.append(sum(ref() is not None for ref in list(assigned)))
+        return self.a(x)
+
+    model, assigned, alive = Net(run), [], []
+    model.kept = nn.Buffer(torch.zeros(4)) if kind == "buffer" else torch.zeros(4)
+    step = fpar.grad_and_value(mean_square(model), devices=CPUS, micro_batch=1)
+    step(trainable(model), torch.randn(90, 4))
+    assert max(alive) < 15
 
 
 def test_a_counter_moves_once_after_a_collective():

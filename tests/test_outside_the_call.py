@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fpar
 from tests.helpers import CPUS, run_script, same
@@ -35,6 +37,7 @@ def switches():
             torch.backends.mkldnn.enabled,
         ),
         (torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()),
+        is_in_torch_dispatch_mode(),
     )
 
 
@@ -57,6 +60,7 @@ CONTEXTS = {
     "deterministic": lambda: setting(
         torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True
     ),
+    "dispatch mode": lambda: FlopCounterMode(display=False),
     "dtype": lambda: setting(torch.get_default_dtype, torch.set_default_dtype, torch.double),
 }
 

@@ -16,8 +16,9 @@ from fpar._lanes.lane import Lane
 from fpar._lanes.ownership import GraphOwners
 from fpar._lanes.run import Run
 from fpar._lanes.state.aliases import Aliases
+from fpar._lanes.state.arguments import Delivered
 from fpar._lanes.state.merge import merge
-from fpar._lanes.state.table import Delivered, StateTable
+from fpar._lanes.state.table import StateTable
 from fpar._spans import span
 from fpar._torch import transforms
 from fpar._torch.context import jit_tracing, outside_checkpoint

@@ -11,6 +11,7 @@ from torch import Tensor
 from fpar._lanes.gate import Gate
 from fpar._lanes.turns import AWAY, FREE, HOLDING, Turns, take_turn, wait_for_holder
 from fpar._streams import Place, current
+from fpar._torch.modules.intercept import recompiling
 from fpar._torch.modules.labels import Label
 from fpar._torch.transforms import rewrapped, untransformed, unwrapped
 from fpar._transfer import fan_out
@@ -43,7 +44,8 @@ class Lane:
         if HOLDING in turns.values():
             wait_for_holder(turns)
         try:
-            result = fn(*args)
+            with recompiling():
+                result = fn(*args)
             if turns[self.index] == HOLDING:  # The next lane may refill a container in it.
                 leaves, _, structure = flatten(result, self.call.group.caller, "output")
                 result = structure.build(leaves)

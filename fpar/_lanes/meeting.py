@@ -30,6 +30,7 @@ class Meeting:
         self._lock = threading.Lock()
         self._waiting: dict[int, tuple[Any, Gate | None]] = {}
         self._results: dict[int, Any] = {}
+        self.requests: set[str] = set()
         self._echoes: list[int] = []  # Lanes that were told of a failure that is not theirs.
 
     def meet(self, lane: Lane, header: Header, payload: Any, combine: Combine) -> Any:

@@ -129,15 +129,15 @@ class Preparing:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is None or JobDevices.current is None:
             return
-        devices = self._devices
-        if devices is None:
-            devices = JobDevices.current
-            with contextlib.suppress(ValueError):  # The trees themselves may be at fault.
-                is_shards = lambda node, _=None: type(node) is Shards
-                leaves = flatten(self._trees, self._caller, "", None, is_shards)[0]
-                devices = next((x.devices for x in filter(is_shards, leaves)), devices)
-        if isinstance(devices, JobDevices):
-            devices.announce(self._caller, error)
+        found = []
+        with contextlib.suppress(ValueError):  # The trees themselves may be at fault.
+            is_shards = lambda node, _=None: type(node) is Shards
+            leaves = flatten(self._trees, self._caller, "", None, is_shards)[0]
+            found = [shards.devices for shards in filter(is_shards, leaves)]
+        default = JobDevices.current if self._devices is None and not found else self._devices
+        for devices in *found, default:
+            if isinstance(devices, JobDevices):
+                return devices.announce(self._caller, error)
 
 
 def _names(devices: Sequence[torch.device]) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch, checkpoint
 
 C: Any = torch._C
 _Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # A getter and a setter.
@@ -31,6 +32,12 @@ _FLAGS = (
     "mkldnn_deterministic",
     "nnpack_enabled",
     "deterministic_fill_uninitialized_memory",
+)
+_GLOBALS = (
+    (checkpoint, "_enable_checkpoint_early_stop"),
+    (_python_dispatch, "_is_in_torch_dispatch_mode"),
+    (_python_dispatch, "_is_in_non_infra_torch_dispatch_mode"),
+    (_python_dispatch, "_is_in_any_mode_without_ignore_compile_internals"),
 )
 # A general setting is inherited by the specific ones after it, so it has to be restored first.
 _PRECISIONS = (
@@ -65,11 +72,18 @@ def _switches() -> list[_Switch]:
         (C._get_deterministic_algorithms, C._set_deterministic_algorithms),
         (C._get_deterministic_algorithms_warn_only, _set_warn_only),
         (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        (torch.is_anomaly_check_nan_enabled, _set_check_nan),
+        (C._check_sparse_tensor_invariants, C._set_check_sparse_tensor_invariants),
         (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
         # These two older switches also set the precisions, so they come before those.
         (_or_none(C._get_float32_matmul_precision), C._set_float32_matmul_precision),
         (_or_none(C._get_cudnn_allow_tf32), C._set_cudnn_allow_tf32),
     ]
+    for module, name in _GLOBALS:
+        if name in (scope := vars(module)):
+            switches.append(
+                (functools.partial(scope.get, name), functools.partial(setattr, module, name))
+            )
     get, put = C._get_fp32_precision_getter, C._set_fp32_precision_setter
     return switches + [
         (functools.partial(get, *p), functools.partial(put, *p)) for p in _PRECISIONS
@@ -83,6 +97,10 @@ def _spread(put: Callable[..., Any]) -> Callable[[Any], Any]:
 
 def _set_warn_only(warn_only: bool) -> None:
     C._set_deterministic_algorithms(C._get_deterministic_algorithms(), warn_only=warn_only)
+
+
+def _set_check_nan(check_nan: bool) -> None:
+    torch.set_anomaly_enabled(torch.is_anomaly_enabled(), check_nan)
 
 
 def _or_none(get: Callable[[], Any]) -> Callable[[], Any]:

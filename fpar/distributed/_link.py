@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -105,8 +105,12 @@ class Link:
                 who = _names(missing()) or "another process"
                 reason = f"{who} did not answer within the timeout of {self.timeout:g} s"
             if reason is not None:
-                self._end(f"! {reason}", reason)
-                raise JobError(f"{action}: {reason}. {_AGAIN}")
+                self.give_up(action, reason)
+
+    def give_up(self, action: str, reason: str) -> NoReturn:
+        """End the job in every process."""
+        self._end(f"! {reason}", reason)
+        raise JobError(f"{action}: {reason}. {_AGAIN}")
 
     @contextlib.contextmanager
     def reserved(self, caller: str) -> Iterator[None]:

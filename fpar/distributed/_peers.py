@@ -27,6 +27,7 @@ class ProcessPeers:
         self._wire, self._ties = wire, ties
         self._random_state = _random_state()
         self.has_state = False  # In this process, and after `conclude` in any.
+        self.requests: set[str] = set()
         self.report: dict[str, Any] = {}  # JSON that `conclude` takes along, to save rounds.
         self.reports: list[dict[str, Any]] = []  # Every lane's.
 
@@ -55,8 +56,11 @@ class ProcessPeers:
             return next(iter(errors.values()))
         with untransformed():
             drew = not torch.equal(self._random_state, _random_state())
-        notes = self._wire.channel.tell(RETURN, [self.has_state, drew, self.report])
-        states, draws, reports = zip(*notes)
+        notes = self._wire.channel.tell(
+            RETURN, [self.has_state, drew, self.report, [*self.requests]]
+        )
+        states, draws, reports, requests = zip(*notes)
+        self.requests.update(*requests)
         self.has_state, self.reports = any(states), [reports[i] for i in self._wire.ranks]
         if any(draws) and not drew:  # Or the processes would shuffle the next epoch differently.
             Seeds().settle()

@@ -140,7 +140,6 @@ class Processes(Group):
             return
         call.arguments, call.boundary.given, call.ties.tokens, call.peers = [], [], None, None
         with call.reservation:
-            call.reservation.callback(call.channel.end)
             if error is not None:
                 call.channel.announce(error)
             elif call.channel.claims:

@@ -3,14 +3,13 @@
 That is one round: an all-to-all of short rows. Each has a digest of the action, and a little JSON.
 A process that has raised sends that instead, so all stay in step and the job goes on.
 
-A process can still fall behind, if it raises when the others have already returned from the call.
-So calls are numbered. Where the numbers differ, the processes in the earlier call fail it, and
-those in the later one repeat their round until the rest arrive.
+A process can still fall out of step, if it raises when the others have already left the call, or in
+a later backward. Nothing says which of their next calls belong together then, and pairing the wrong
+ones would mix batches. So calls are numbered, and the job ends where the numbers differ.
 """
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 import struct
@@ -29,7 +28,7 @@ from fpar.distributed._link import Link, as_tensor
 
 ROW_BYTES = 1024
 RETURN = Header("return")  # The lane's function has ended.
-_PREFIX = struct.Struct("<B?8sQQ?")  # The fields of `_Row`.
+_PREFIX = struct.Struct("<B?8sQQ")  # The fields of `_Row`.
 _ROOM = ROW_BYTES - _PREFIX.size - 1  # The last byte marks a row that has arrived.
 _READY, _RAISED = 1, 2
 _SAME_CALLS = "Every process must make the same calls in the same order, in backward too."
@@ -45,7 +44,6 @@ class _Row(NamedTuple):
     digest: bytes
     length: int
     calls: int  # The number of the process's latest call.
-    in_latest: bool  # Whether it is in that call, and not in a backward or a nested call.
 
 
 class _Intent(NamedTuple):
@@ -75,17 +73,9 @@ class Channel:
         # The number also tells this call's backward from another's.
         self.number = link.calls = link.calls + 1
         self.nested = here.lane is not None and here.lane.call.group.spans_job
-        self._running = not self.nested
         self.claims: list[Claim] = [("the call", caller)]
         self.failure: Callable[[], BaseException] | None = None
         self.before_round: Callable[[], None] | None = None
-
-    def end(self) -> None:
-        """The call has returned. Any further rounds belong to its backward."""
-        self._running = False
-
-    def is_latest(self) -> bool:
-        return self._running and self.number == self.link.calls
 
     def tell(self, header: Header, value: Any = None) -> list[Any]:
         """Every process's JSON value."""
@@ -149,18 +139,14 @@ class Round:
         self._name = channel.caller
         digest = hashlib.blake2b(repr(self._what).encode(), digest_size=8).digest()
         more = any(len(payload) > _ROOM for payload in payloads)
-        position = self._link.calls, channel.is_latest()
-        self._outbox = b"".join(
-            _PREFIX.pack(kind, more, digest, len(p), *position)
+        rows = b"".join(
+            _PREFIX.pack(kind, more, digest, len(p), self._link.calls)
             + p[:_ROOM].ljust(_ROOM, b"\0")
             + b"\1"
             for p in payloads
         )
-        self._start()
-
-    def _start(self) -> None:
-        self._inbox = bytearray(len(self._outbox))
-        buffers = as_tensor(self._inbox), as_tensor(bytearray(self._outbox))
+        self._inbox = bytearray(len(rows))
+        buffers = as_tensor(self._inbox), as_tensor(bytearray(rows))
         self._work = self._link.start(dist.all_to_all_single, *buffers, group=self._link.control)
 
     def done(self) -> bool:
@@ -169,12 +155,8 @@ class Round:
     def result(self) -> list[Any]:
         """The values, if all processes agree."""
         link, rows = self._link, self._arrived()
-        while self._is_ahead(rows):
-            self._start()
-            rows = self._arrived()
-        if self._is_behind(rows):
-            raise self._fail(functools.partial(_left_behind, self._name))
-        link.calls = max(row.calls for row in rows) if self._is_out_of_turn(rows) else link.calls
+        if any(row.calls != link.calls for row in rows):
+            link.give_up(self._name, self._out_of_step())
         if raisers := self._raisers():
             raise self._fail(_echo(raisers[0], *_loads(self._inline(raisers[0]))))
         digests = [row.digest for row in rows]
@@ -188,9 +170,9 @@ class Round:
         return [_loads(self._inline(rank)) for rank in range(link.size)]
 
     def _arrived(self) -> list[_Row]:
-        """The rows, once all are here or one says that its process has raised in this call."""
+        """The rows, once all are here or one says that its process has raised."""
         with self._link.committed():
-            self._link.wait(self._work, self._name, self._has_failed, self._missing)
+            self._link.wait(self._work, self._name, lambda: bool(self._raisers()), self._missing)
         return self._rows()
 
     def _rows(self) -> list[_Row]:
@@ -198,26 +180,11 @@ class Round:
         arrived = (start for start in starts if self._inbox[start + ROW_BYTES - 1])
         return [_Row(*_PREFIX.unpack_from(self._inbox, start)) for start in arrived]
 
-    def _has_failed(self) -> bool:
-        return any(row.kind == _RAISED and row.calls <= self._link.calls for row in self._rows())
-
-    def _is_out_of_turn(self, rows: list[_Row]) -> bool:
-        """Whether a process is in a backward or a nested call, so the numbers show no order."""
-        return not all(row.in_latest for row in rows)
-
-    def _is_ahead(self, rows: list[_Row]) -> bool:
-        """Whether another process is in an earlier call, and has no error of its own to tell."""
-        earlier = [row for row in rows if row.calls < self._link.calls]
-        told = any(row.kind == _RAISED for row in earlier)
-        return (
-            bool(earlier)
-            and not told
-            and not self._is_out_of_turn(rows)
-            and not self._is_behind(rows)
-        )
-
-    def _is_behind(self, rows: list[_Row]) -> bool:
-        return any(row.calls > self._link.calls for row in rows) and not self._is_out_of_turn(rows)
+    def _out_of_step(self) -> str:
+        reason = "the processes are in different calls, so their results could mix batches"
+        for rank in self._raisers()[:1]:
+            reason += f", after {_echo(rank, *_loads(self._inline(rank)))()}"
+        return reason
 
     def _fail(self, failure: Callable[[], BaseException]) -> BaseException:
         self._channel.failure = failure
@@ -279,13 +246,6 @@ def _echo(
         return error
 
     return build
-
-
-def _left_behind(caller: str) -> BaseException:
-    return RuntimeError(
-        f"{caller}: another process has gone on to a later call, because this one failed there. "
-        "The processes will be in step again when this one reaches that call."
-    )
 
 
 def _mismatch(

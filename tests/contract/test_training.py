@@ -179,3 +179,13 @@ def test_keywords_go_to_every_lane_unsplit(lanes):
     mapped = fpar.spmd(lambda x, table: x * table.sum(), **lanes.options)
     derivative = lambda f, x, table: torch.func.grad(lambda t: f(x, table=t).sum())(table)
     same(derivative(mapped, *lanes.put((batch.x, table))), batch.x.sum().expand(8))
+
+
+def test_a_hook_on_a_parameter_applies_once_to_each_micro_batch(lanes):
+    def halved(w, x):
+        w.register_hook(lambda grad: grad / 2)
+        return (x @ w).sin().mean()
+
+    w, x = randn(3), randn(8, 3)
+    step = fpar.grad_and_value(halved, micro_batch=1, **lanes.options)
+    same(step(*lanes.put((w, x))), grad_and_value(halved)(w, x))

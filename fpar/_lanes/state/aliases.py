@@ -85,7 +85,7 @@ class Aliases:
         # An object made for this lane can be its own alias, which adds nothing to the graph.
         own, keys = lane.leaves, list(map(id, sources))
         if not follow and not own.keys() >= set(keys):
-            own = own | table.own_objects(lane.index)
+            own = own | table.arguments.own_objects(lane.index)
         aliases = [t if id(t) in own else self._new_alias(t) for t in tensors]
         classes = list(map(type, aliases))
         batch = _Batch(
@@ -137,7 +137,10 @@ class Aliases:
             if not can_alias(tensor) or tensor.numel() > _SMALL or tensor.device != lane.device:
                 continue
             alias = self._describe(batch, position)
-            if alias.is_the_modules or table.origins(lane.index).get(id(alias.base)) is alias.base:
+            if (
+                alias.is_the_modules
+                or table.arguments.origins(lane.index).get(id(alias.base)) is alias.base
+            ):
                 table.snapshot(lane, unwrapped(tensor), alias.label)
 
     def has(self, tensor: Tensor) -> bool:
@@ -167,7 +170,7 @@ class Aliases:
     def origin(self, tensor: Tensor) -> Tensor:
         """The caller's tensor that an alias stands for."""
         base = self._find(tensor).base
-        origin = self._table.origins(self._lane.index).get(id(base))
+        origin = self._table.arguments.origins(self._lane.index).get(id(base))
         return base if origin is None else origin
 
     def before_write(self, tensor: Tensor, in_place: bool) -> Tensor:
@@ -284,7 +287,7 @@ class Aliases:
                 "or in compiled code, and the lanes share it, so it may now hold every lane's "
                 "write. Write to its `.data`, or register it as a buffer."
             )
-        origin = table.origins(lane.index).get(id(alias.base), alias.base)
+        origin = table.arguments.origins(lane.index).get(id(alias.base), alias.base)
         inner = unwrapped(alias.tensor)
         if origin is not None and can_alias(inner) and not same_view(origin, inner):
             table.rebind(lane, alias.base, cow.data_of(inner), alias.label)
@@ -294,7 +297,7 @@ class Aliases:
             snapshot.compare_only = True  # This write is accounted for.
 
     def _is_argument(self, alias: _Alias) -> bool:
-        return id(alias.base) in self._table.origins(self._lane.index)
+        return id(alias.base) in self._table.arguments.origins(self._lane.index)
 
     def _is_shared(self, alias: _Alias) -> bool:
         """Whether a tensor that is no argument has reached other lanes too."""

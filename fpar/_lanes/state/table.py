@@ -6,9 +6,8 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,33 +15,15 @@ from torch import Tensor
 from fpar import _streams as streams
 from fpar._group import Group
 from fpar._lanes.lane import Lane
+from fpar._lanes.state.arguments import Delivered, LaneArguments
 from fpar._lanes.state.compare import checksum
 from fpar._lanes.state.races import Races
 from fpar._streams import Place
 from fpar._torch.context import without_modes
-from fpar._torch.memory import share_memory
 from fpar._torch.modules.labels import Label
 from fpar._torch.modules.settings import ModuleSettings
 from fpar._torch.transforms import is_batched, rewrapped, unwrapped, versions
 from fpar._transfer import move
-from fpar._trees.containers import open_container
-
-
-class Delivered(Protocol):
-    """An argument that the lanes have been given."""
-
-    @property
-    def trees(self) -> Any:
-        """By lane."""
-
-    def given(self, lane: int) -> Iterable[tuple[Tensor, Tensor | None]]:
-        """Each of a lane's tensors with the caller's behind it, or with None if it is resident."""
-
-    def pieces(self) -> Iterable[Tensor]:
-        """Those of the caller's tensors in `given` that are one lane's rows of a larger one."""
-
-    def replicas(self, lane: int) -> Iterable[Tensor]:
-        """The lane's resident tensors whose layout says that they are replicas."""
 
 
 @dataclasses.dataclass
@@ -56,6 +37,7 @@ class Entry:
     copies: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     # The version of each copy when it was made, or None if it is known to have been written.
     versions: dict[int, int | None] = dataclasses.field(default_factory=dict)
+    assigned: dict[int, Sequence[Tensor]] = dataclasses.field(default_factory=dict)  # The latest.
     replaced: bool = False  # It is a parameter that a lane assigned another one in place of.
     compare_only: bool = False  # The lanes have made the update themselves.
     if_different: str | None = None  # The name of a rule in `messages`, in place of the usual one.
@@ -87,7 +69,8 @@ class StateTable:
     """
 
     def __init__(self, group: Group, deliveries: Sequence[Delivered], parent: Lane | None) -> None:
-        self.group, self.deliveries, self.parent = group, deliveries, parent
+        self.group, self.parent = group, parent
+        self.arguments = LaneArguments(deliveries, group.places)
         self.entries: dict[Hashable, Entry] = {}
         self.exempt: set[int] = set()
         self.moved: dict[int, Tensor] = {}
@@ -102,10 +85,6 @@ class StateTable:
         self.races: Races = Races()
         self._known: dict[tuple[int, int], tuple[Tensor, Entry]] = {}  # By lane and tensor.
         self._with_graph: dict[int, Tensor] = {}  # What was assigned, by the id of its copy.
-        self._replicas: dict[int, set[int]] = {}
-        self._origins: dict[int, dict[int, Tensor | None]] = {}
-        self._own: dict[int, dict[int, Tensor]] = {}
-        self._places: dict[int, dict[int, list[tuple[Any, Any, Tensor]]]] = {}
         self._lock = threading.RLock()
 
     def copy_buffers(
@@ -128,7 +107,7 @@ class StateTable:
                 copies = [self._copy(lane, *facts) for facts in zip(bases, labels, shared)]
             for base, copy in zip(bases, copies):
                 if copy is not base and not base.requires_grad:
-                    self._substitute(lane.index, base, copy)
+                    self.arguments.substitute(lane.index, base, copy)
         return copies
 
     def private_weight(
@@ -151,9 +130,10 @@ class StateTable:
     ) -> Tensor:
         if entry := self.entry_of(lane.index, base):
             return entry.copies[lane.index]
-        origins = self.origins(lane.index)
+        origins = self.arguments.origins(lane.index)
         if (original := origins.get(id(base), base)) is None:  # Resident, so the lane's own.
-            if not label.is_norm_statistic and self._is_replica(lane.index, base):
+            is_compared = len(self.group.devices) > 1 and not label.is_norm_statistic
+            if is_compared and self.arguments.is_replica(lane.index, base):
                 self.replicas_in_use[lane.index][id(base)] = label, base
             return base
         target, shared = original, shared or id(base) in origins
@@ -161,7 +141,7 @@ class StateTable:
             target = self.parent.private_copy(target, label, shared)
             if target.device == self.parent.device:  # That copy is ready on the parent's stream.
                 streams.hand_over([target], self.parent.place, streams.current(target.device))
-        own = label.kind == "buffer" and self._was_copied_for(lane.index, base, original)
+        own = label.kind == "buffer" and self.arguments.was_copied_for(lane.index, base, original)
         here = target.device == lane.device
         alone = len(self.group.devices) == 1 and not lane.call.micro_batches
         if direct and here and alone and not own:
@@ -186,12 +166,6 @@ class StateTable:
         self._remember(lane.index, entry, copy, base)
         return copy
 
-    def _is_replica(self, lane: int, base: Tensor) -> bool:
-        if lane not in self._replicas:
-            tensors = (tensor for delivery in self.deliveries for tensor in delivery.replicas(lane))
-            self._replicas[lane] = {id(unwrapped(tensor)) for tensor in tensors}
-        return len(self.group.devices) > 1 and id(base) in self._replicas[lane]
-
     def compare_replicas(self, lane: Lane) -> None:
         """A Module has returned, and may have written replicas that stay on their devices."""
         replicas = self.replicas_in_use[lane.index]
@@ -200,12 +174,6 @@ class StateTable:
             with without_modes():
                 summary = checksum(base, lane.device)
             self.compare_later(lane, label, [summary], "drifts")
-
-    def _was_copied_for(self, lane: int, base: Tensor, original: Tensor) -> bool:
-        """Whether the lane's argument is a copy, and no other lane on its card has the same one."""
-        if base is original or original.requires_grad or share_memory(base, original):
-            return False
-        return not any(id(base) in self.origins(i) for i in self.group.places if i != lane)
 
     def _remember(self, lane: int, entry: Entry, copy: Tensor, *others: Tensor) -> None:
         entry.copies[lane] = copy
@@ -219,7 +187,7 @@ class StateTable:
 
     def has_copy(self, lane: int, base: Tensor) -> bool:
         """Whether the lane has to read a copy, because the tensor does not hold its value."""
-        if (target := self.origins(lane).get(id(base), base)) is None:
+        if (target := self.arguments.origins(lane).get(id(base), base)) is None:
             return False
         entry = self.entries.get(id(target))
         if entry is not None and (lane in entry.copies or entry.before is not target):
@@ -240,8 +208,13 @@ class StateTable:
                 old.copy_(new)  # It is resident.
                 return
             entry.versions[lane.index] = None
-            entry.replaced = label.kind == "parameter" and not self.is_piece(entry.target)
-            self._remember(lane.index, entry, kept := new.detach(), new)
+            entry.replaced = label.kind == "parameter" and not self.arguments.is_piece(entry.target)
+            # Over many micro-batches, the earlier assignments would add up to a lot of memory.
+            for earlier in entry.assigned.get(lane.index, ()):
+                self._known.pop((lane.index, id(earlier)), None)
+                self._with_graph.pop(id(earlier), None)
+            entry.assigned[lane.index] = kept, new = new.detach(), new
+            self._remember(lane.index, entry, kept, new)
             if graph is not None:
                 self._with_graph[id(kept)] = graph
 
@@ -273,7 +246,8 @@ class StateTable:
     def note_call(self, lane: Lane, settings: ModuleSettings) -> None:
         """Record how the lane found a Module, here and in every enclosing call."""
         if len(self.group.places) > 1:
-            self.races.note(lane.index, settings)
+            with self._lock:
+                self.races.note(lane.index, settings, self.undo)
         if self.parent is not None:
             self.parent.state.note_call(self.parent, settings)
 
@@ -282,61 +256,12 @@ class StateTable:
             if id(base) not in self.snapshots:
                 self.snapshots[id(base)] = Entry(label, base, base.clone(), lane.place)
 
-    def origins(self, lane: int) -> dict[int, Tensor | None]:
-        """The caller's tensor behind each that the lane was given; None for resident ones."""
-        if lane not in self._origins:
-            self._origins[lane] = {
-                id(unwrapped(tensor)): None if source is None else unwrapped(source)
-                for delivery in self.deliveries
-                for tensor, source in delivery.given(lane)
-            }
-        return self._origins[lane]
-
-    def is_piece(self, tensor: Tensor) -> bool:
-        """Whether this tensor of the caller's is one lane's rows of a larger one."""
-        return id(tensor) in self._pieces
-
-    @functools.cached_property
-    def _pieces(self) -> set[int]:
-        return {id(unwrapped(piece)) for delivery in self.deliveries for piece in delivery.pieces()}
-
-    def own_objects(self, lane: int) -> dict[int, Tensor]:
-        """By id, the plain tensor inside each argument that was made for this lane alone."""
-        with self._lock:
-            if not self._own:
-                made = {
-                    i: {
-                        id(tensor): unwrapped(tensor)
-                        for delivery in self.deliveries
-                        for tensor, source in delivery.given(i)
-                        if source is not None and tensor is not source
-                    }
-                    for i in self.group.places
-                }
-                holders = Counter(key for own in made.values() for key in own)
-                for i, own in made.items():
-                    self._own[i] = {key: base for key, base in own.items() if holders[key] == 1}
-        return self._own[lane]
-
     def note_move(self, lane: Lane, tensor: Tensor, old: Tensor) -> None:
         """The Python object `tensor` is on the lane's own memory now, and `old` on what it had."""
-        if id(tensor) in self.own_objects(lane.index):
+        if id(tensor) in self.arguments.own_objects(lane.index):
             self.moved.setdefault(id(tensor), old)
             if id(tensor) in self.exempt:
                 self.exempt.add(id(old))
-
-    def _substitute(self, lane: int, base: Tensor, copy: Tensor) -> None:
-        """Put the copy into the lane's own arguments, so that it can read its updates there."""
-        if id(base) not in self.origins(lane):
-            return
-        if lane not in self._places:
-            self._places[lane] = {}
-            for delivery in self.deliveries:
-                _find_places(delivery.trees[lane], self._places[lane])
-        for container, key, tensor in self._places[lane].pop(id(base), ()):
-            present = key in container if isinstance(container, dict) else key < len(container)
-            if present and container[key] is tensor and not tensor.requires_grad:
-                container[key] = rewrapped(copy, tensor)
 
     def take_over(self) -> list[Entry]:
         """Order the caller's streams after the lanes', and return the entries with a snapshot."""
@@ -355,13 +280,3 @@ class StateTable:
                     entry.target.data.copy_(entry.before)
         for undo in reversed(self.undo.values()):
             undo()
-
-
-def _find_places(tree: Any, places: dict[int, list[tuple[Any, Any, Tensor]]]) -> None:
-    """Note the dict or list that holds each tensor, by the id of the plain tensor inside it."""
-    if opened := open_container(tree):
-        for key, child in zip(opened[0].keys, list(opened[1])):
-            if not isinstance(child, Tensor):
-                _find_places(child, places)
-            elif isinstance(tree, (dict, list)):
-                places.setdefault(id(unwrapped(child)), []).append((tree, key, child))

@@ -74,7 +74,7 @@ def _has_changed(entry: Entry, wait: bool) -> bool:
 def _add_readers(table: StateTable, entries: list[Entry]) -> None:
     """A lane that used a weight and did not write it has the old value as its copy."""
     for lane, place in table.group.places.items():
-        origins = table.origins(lane)
+        origins = table.arguments.origins(lane)
         bases = [base for ref in table.used[lane].values() if (base := ref()) is not None]
         read = {id(origins.get(id(base), base)) for base in bases}
         for entry in entries:
@@ -102,7 +102,9 @@ def _in_any_process(table: StateTable) -> list[tuple[Entry, Forms]]:
         # Another process has no entry for a weight that it did not touch, so this must be exact.
         if _has_changed(entry, wait=not is_buffer):
             changed.append(key)
-    split = [str(entries[key].label) for key in changed if table.is_piece(entries[key].target)]
+    split = [
+        str(entries[key].label) for key in changed if table.arguments.is_piece(entries[key].target)
+    ]
     forms = {key: (e.copies[lane].dtype, e.copies[lane].shape) for key, e in entries.items()}
     own: Any = [buffers, changed, split, list(forms.items())]
     each_buffers, each_changed, each_split, each_forms = zip(*group.share({lane: own}))

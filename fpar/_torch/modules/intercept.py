@@ -13,6 +13,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -21,6 +22,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.overrides import TorchFunctionMode
 
 from fpar._torch.compiling import eager, never_compiled
+from fpar._torch.graph import backward_id
 from fpar._torch.here import here
 from fpar._torch.modules.labels import original_id
 
@@ -67,6 +69,8 @@ class _Overrides:
 
 overrides = _Overrides()
 _active: ContextVar[tuple[Interceptor, ...]] = ContextVar("fpar_interceptors", default=())
+_classes: ContextVar[tuple[type, ...]] = ContextVar("fpar_intercepted_classes", default=())
+_NOTHING = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -75,13 +79,20 @@ def intercepting(modules: Sequence[Any], interceptor: Interceptor) -> Iterator[N
     found = (m if isinstance(m, type) else type_before_parametrizations(m) for m in modules)
     classes = tuple(dict.fromkeys(found))
     overrides.add(classes)
-    token = _active.set((*_active.get(), interceptor))
+    tokens = _active.set((*_active.get(), interceptor)), _classes.set((*_classes.get(), *classes))
     try:
-        with _recompiling(classes)() if _has_compiled() else contextlib.nullcontext():
+        # Around a map, the lanes do this for themselves. Backward may be recomputing a lane's code.
+        with recompiling() if here.lane or backward_id() >= 0 else _NOTHING:
             yield
     finally:
-        _active.reset(token)
+        _active.reset(tokens[0])
+        _classes.reset(tokens[1])
         overrides.remove(classes)
+
+
+def recompiling() -> AbstractContextManager[Any]:
+    """A context for a lane, in which nothing runs that was compiled without the overrides."""
+    return _mode_for(classes)() if (classes := _classes.get()) and _has_compiled() else _NOTHING
 
 
 def method(module: nn.Module, name: str) -> Call:
@@ -125,11 +136,10 @@ def _has_compiled() -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _recompiling(classes: tuple[type, ...]) -> type[TorchFunctionMode]:
+def _mode_for(classes: tuple[type, ...]) -> type[TorchFunctionMode]:
     """A mode that does nothing, of a class that stands for these.
 
-    Code that was compiled without the overrides must not run. The compiler does not guard on
-    `__call__`, but it does on the classes of the active modes.
+    The compiler does not guard on `__call__`, but it does on the classes of the active modes.
     """
 
     class Intercepting(TorchFunctionMode):

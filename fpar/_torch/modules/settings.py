@@ -50,14 +50,17 @@ class ModuleSettings:
     def is_identical_to(self, other: ModuleSettings) -> bool:
         return are_same(self.values, other.values)
 
-    def difference(self, other: ModuleSettings, ignored: Container[Hashable]) -> str | None:
-        """Say which attribute differs, leaving out the `ignored` pairs of Module id and name."""
+    def differences(
+        self, other: ModuleSettings, ignored: Container[Hashable]
+    ) -> Iterator[tuple[Hashable, str]]:
+        """Each attribute that differs, as its Module's id and its name, with a description."""
         theirs = {prefix: (module, state) for prefix, module, state in other._states()}
         root = type(self.root).__name__
         for prefix, module, ours in self._states():
             found, state = theirs.get(prefix, (None, {}))
             if found is not module:
-                return f"calls of one {root} saw different submodules at {prefix[:-1]!r}"
+                yield prefix, f"calls of one {root} saw different submodules at {prefix[:-1]!r}"
+                return
             if module._backward_hooks or module._backward_pre_hooks:  # They may store in it.
                 continue
             for name in ours | state:
@@ -66,11 +69,13 @@ class ModuleSettings:
                     continue
                 a, b = ours.get(name, default), state.get(name, default)
                 if not (_equal(a, b) or isinstance(default, functools.cached_property)):
-                    return (
-                        f"one call of a {root} saw its attribute {prefix + name!r} as "
-                        f"{_describe(a)}, and another as {_describe(b)}"
+                    yield (
+                        key,
+                        (
+                            f"one call of a {root} saw its attribute {prefix + name!r} as "
+                            f"{_describe(a)}, and another as {_describe(b)}"
+                        ),
                     )
-        return None
 
     def _states(self) -> Iterator[tuple[str, nn.Module, dict[str, Any]]]:
         values = iter(self.values)

@@ -1,5 +1,6 @@
 """Processes that disagree, raise or stall. Each gets an error, and the job can go on."""
 
+import contextlib
 import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +95,14 @@ MISMATCHES = {
         lambda odd: fpar.scatter(ONES, dim="rows" if odd else 0),
         "dim has 'rows'",
     ),
+    "an option of gather that one process refuses": (
+        lambda odd: fpar.gather(local(ONES), dim="rows" if odd else 0),
+        "dim has 'rows'",
+    ),
+    "a device that one process refuses": (
+        lambda odd: fpar.spmd(torch.neg, output_device="nowhere" if odd else "cpu")(ONES),
+        "names no device",
+    ),
     "nested maps": (
         lambda odd: collective(lambda: fpar.spmd(torch.neg)(ONES * fpar.axis_index())),
         "inside a lane of the job.*only one axis",
@@ -136,7 +145,7 @@ def test_a_skipped_backward_is_not_paired_with_a_later_call(job, me):
     assert w.grad is None
 
 
-def test_a_process_that_fails_after_the_others_have_returned_falls_back_into_step(job, me):
+def test_a_process_that_fails_after_the_others_have_returned_ends_the_job(job, me):
     class Fragile(NamedTuple):
         x: torch.Tensor
 
@@ -147,17 +156,37 @@ def test_a_process_that_fails_after_the_others_have_returned_falls_back_into_ste
         return Fragile(x)
 
     Fragile._make = build
-    outcomes = []
-    calls = [lambda: fpar.data_parallel(lambda _, x: Fragile(x), (), ONES).x.shape]
-    calls += [
-        lambda i=i: fpar.gather(local(torch.tensor([10 * i + me]))).tolist() for i in range(4)
-    ]
-    for call in calls:
-        try:
-            outcomes.append(call())
-        except (KeyError, RuntimeError):
-            outcomes.append(None)
-    assert outcomes == [None if me == 1 else (6, 2), None, [10, 11, 12], [20, 21, 22], [30, 31, 32]]
+    with pytest.raises(KeyError) if me == 1 else contextlib.nullcontext():
+        fpar.data_parallel(lambda _, x: Fragile(x), (), ONES)
+    with pytest.raises(RuntimeError, match=r"in different calls.*too late.*init\(\)"):
+        fpar.gather(local(ONES))
+
+
+def test_a_process_that_goes_on_after_an_error_in_backward_ends_the_job(job, me):
+    def fail(grad):
+        if me == 1:
+            raise KeyError("in a hook")
+
+    y = fpar.data_parallel(torch.mul, randn(1, requires_grad=True), randn(7))
+    y.register_hook(fail)
+    with pytest.raises(RuntimeError, match="in different calls"):
+        with contextlib.suppress(KeyError):
+            y.sum().backward()
+        fpar.gather(local(ONES))
+
+
+def test_processes_may_build_their_steps_at_different_times(job, me):
+    params, x = {"w": randn(2)}, randn(7, 2)
+    replicas, step = fpar.replicate(params), fpar.grad_and_value(loss)
+    for _ in range(5):
+        step = fpar.grad_and_value(loss) if me == 1 else step
+        same(step(replicas, x)[1], loss(params, x))
+
+
+def test_a_process_with_no_rows_takes_part_when_a_module_touches_its_replicas(job):
+    model, x = Stateful("trainable", lambda t, _: t.data), randn(2, 3)
+    step = fpar.grad_and_value(lambda p, x: fpar.functional(model)(p, x).mean())
+    same(step(fpar.replicate(dict(model.named_parameters()), detach=True), x)[1], model(x).mean())
 
 
 def test_a_process_may_write_its_weights_through_a_view_if_all_agree(job):
