@@ -81,6 +81,8 @@ def outcome(run):
     try:
         return run()
     except Exception as error:
+        while forward_ad._current_level >= 0:  # torch 2.11 leaves one open when tracing fails.
+            forward_ad.exit_dual_level()
         return type(error).__name__
 
 

@@ -14,6 +14,7 @@ from tests.helpers import CPUS, randn, same
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch_geometric needs TorchScript")
 def test_a_batch_of_graphs_is_pointed_to_items():
     from torch_geometric.data import Batch, Data
 

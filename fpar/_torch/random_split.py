@@ -15,6 +15,13 @@ import torch
 
 from fpar._torch.random_seeds import mix, unseen
 
+# A `torch.Generator` cannot be weakly referenced in torch 2.11, but an instance of a subclass can.
+_Generator: type[torch.Generator] = (
+    torch.Generator
+    if torch.Generator.__weakrefoffset__
+    else type("Generator", (torch.Generator,), {})
+)
+
 _sources: weakref.WeakKeyDictionary[torch.Generator, torch.Generator] = weakref.WeakKeyDictionary()
 # By address, since a kernel is given another Python object for the same generator.
 _split: weakref.WeakValueDictionary[int, torch.Generator] = weakref.WeakValueDictionary()
@@ -38,7 +45,7 @@ class SplitGenerators:
                 self._seeds[id(source)] = source, _take_seed(source)
             if (key := (id(source), lane)) not in self._made:
                 seed = mix(self._seeds[id(source)][1], lane)
-                made = self._made[key] = torch.Generator(source.device).manual_seed(seed)
+                made = self._made[key] = _Generator(source.device).manual_seed(seed)
                 _sources[made], _split[made._cdata] = source, made  # type: ignore[attr-defined]
             return self._made[key]
 
@@ -50,7 +57,7 @@ def is_split(generator: torch.Generator) -> bool:
 
 def source_of(value: Any) -> Any:
     """The caller's generator if `value` is a lane's, and otherwise `value`."""
-    return _sources.get(value, value) if isinstance(value, torch.Generator) else value
+    return _sources.get(value, value) if isinstance(value, _Generator) else value
 
 
 def _take_seed(generator: torch.Generator) -> int:

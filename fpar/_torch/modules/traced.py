@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import stateless
 
 from fpar._torch.modules import intercept
@@ -39,9 +39,7 @@ def call(
     with stateless._reparametrize_module(module, given, tie_weights, strict):
         if not in_lane:
             return module(*args, **kwargs)
-        tensors = [*module.parameters(), *module.buffers()]
-        for part in module.modules():
-            tensors += [value for value in part.__dict__.values() if isinstance(value, Tensor)]
+        tensors = [*module.parameters(), *module.buffers()]  # noqa: F841 (`_nodes` reads it)
         from torch._dynamo.comptime import comptime
 
         comptime(_note_versions)
@@ -50,9 +48,20 @@ def call(
         return result
 
 
-def _nodes(context: Any) -> list[Any]:
-    """The graph's nodes for the Module's tensors. `context` is the compiler's, inside `call`."""
-    return [proxy.node for proxy in context.get_local("tensors").as_proxy()]
+def _nodes(context: Any) -> set[Any]:
+    """The graph's nodes for the Module's tensors. `context` is the compiler's, inside `call`.
+
+    Plain attributes are looked up among the graph's inputs, because torch 2.11 cannot trace a loop
+    over a Module's `__dict__`.
+    """
+    module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    attributes = {id(value) for part in module.modules() for value in vars(part).values()}
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    return {proxy.node for proxy in context.get_local("tensors").as_proxy()} | {
+        node
+        for node in output.root_tracer.graph.find_nodes(op="placeholder")
+        if node.meta["grapharg"].is_tensor and id(node.meta["grapharg"].example) in attributes
+    }
 
 
 def _version(node: Any) -> int:
@@ -67,7 +76,5 @@ def _note_versions(context: Any) -> None:
 def _break_if_written(context: Any) -> None:
     for node in _nodes(context):
         data = (n for n in node.users if getattr(n.target, "__name__", "") == "_get_data_attr")
-        if _version(node) != node.meta.pop("fpar_version", _version(node)) or any(
-            map(_version, data)
-        ):
+        if _version(node) != node.meta.pop("fpar_version", 0) or any(map(_version, data)):
             context.graph_break("fpar gives each lane its own copy of a tensor that it writes")
