@@ -195,6 +195,7 @@ def test_a_preference_loss_is_exact_on_a_replica(lanes, way):
 
 
 @pytest.mark.one_process
+@pytest.mark.filterwarnings("ignore:The model contains some adapter layers")  # peft saw the race.
 def test_a_preference_loss_that_switches_the_shared_module_is_refused(lanes):
     model = placed(adapted(), lanes.home)
     loss = lambda params, pairs: dpo(model, pairs, lambda x: functional_call(model, params, x))
