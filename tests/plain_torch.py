@@ -1,5 +1,6 @@
 """Programs that use no fpar, and that touch all that it patches. Each returns what it observed."""
 
+import contextlib
 import sys
 import warnings
 
@@ -81,9 +82,12 @@ def outcome(run):
     try:
         return run()
     except Exception as error:
-        while forward_ad._current_level >= 0:  # torch 2.11 leaves one open when tracing fails.
-            forward_ad.exit_dual_level()
-        return type(error).__name__
+        with contextlib.suppress(RuntimeError):  # torch 2.11 leaves one open when tracing fails.
+            torch._C._exit_dual_level(level=0)
+        forward_ad._current_level = -1
+        # torch 2.11 cannot compile `enter_dual_level`. Once it is patched, the RuntimeError comes
+        # from the compiler, as this subclass.
+        return type(error).__name__.replace("TorchRuntimeError", "RuntimeError")
 
 
 def compiled(program, fullgraph):
