@@ -1,7 +1,7 @@
 """Errors name the remedy that is right for the input, and mapped functions keep their names."""
 
-import cProfile
-import pstats
+import itertools
+import sys
 
 import pytest
 import torch
@@ -90,13 +90,26 @@ def test_keywords_reach_pmap_and_weight_and_may_be_shards():
 
 
 def python_calls(run, size):
-    """A count of the work in the caller's thread, which is one of the lanes."""
-    with cProfile.Profile() as profile:
-        run(size)
-    return pstats.Stats(profile).total_calls
+    """The calls made in the caller and in every lane, since any lane may do a collective's work."""
+    calls = itertools.count()
+
+    def counted(fn):
+        def call(*args):
+            before = sys.getprofile()
+            sys.setprofile(lambda frame, event, arg: event.endswith("call") and next(calls))
+            try:
+                return fn(*args)
+            finally:
+                sys.setprofile(before)
+
+        return call
+
+    counted(run)(size, counted)
+    return next(calls)
 
 
-def collectives(count):
+def collectives(count, counted):
+    @counted
     def fn(w, x):
         h = x @ w
         for _ in range(count):
@@ -106,7 +119,8 @@ def collectives(count):
     fpar.data_parallel(fn, torch.eye(4, requires_grad=True), torch.randn(7, 4), ["cpu"] * 3)
 
 
-def functional_calls(count):
+def functional_calls(count, counted):
+    @counted
     def fn(states, x):
         for layer, state in zip(layers, states):
             x = functional_call(layer, state, x)
@@ -118,5 +132,5 @@ def functional_calls(count):
 
 @pytest.mark.parametrize("run", [collectives, functional_calls])
 def test_the_work_is_linear_in_the_number_of_calls(run):
-    run(2)
+    python_calls(run, 2)
     assert python_calls(run, 300) < 20 * python_calls(run, 30)
