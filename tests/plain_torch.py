@@ -82,12 +82,11 @@ def outcome(run):
     try:
         return run()
     except Exception as error:
-        with contextlib.suppress(RuntimeError):  # torch 2.11 leaves one open when tracing fails.
+        # torch 2.11 leaves a forward-mode level open when tracing fails.
+        with contextlib.suppress(RuntimeError):
             torch._C._exit_dual_level(level=0)
         forward_ad._current_level = -1
-        # torch 2.11 cannot compile `enter_dual_level`. Once it is patched, the RuntimeError comes
-        # from the compiler, as this subclass.
-        return type(error).__name__.replace("TorchRuntimeError", "RuntimeError")
+        return type(error).__name__
 
 
 def compiled(program, fullgraph):
@@ -110,6 +109,10 @@ def observe():
         if name in ("jvp", "vmap", "functional_call", "dropout"):
             runs += [lambda p=program, on=on: exported(p, on) for on in (False, True)]
         found[name] = list(map(outcome, runs))
+    if torch.__version__ < "2.12" and found["entered_level"][1] == "TorchRuntimeError":
+        # torch 2.11 cannot compile `enter_dual_level`. Once it is patched, the RuntimeError comes
+        # from the compiler, as this subclass.
+        found["entered_level"][1] = "RuntimeError"
     assert found["jvp"][2][1], "jvp should compile as one graph"
     return found
 
