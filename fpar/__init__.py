@@ -1,9 +1,9 @@
 """JAX-style functional parallelism for PyTorch: the one-device answer, sooner."""
 
 from fpar import distributed, testing
-from fpar._axis import axis_index, axis_size, row_offset
-from fpar._batch_norm import sync_batch_norm
-from fpar._collectives import (
+from fpar._collectives.axis import axis_index, axis_size, row_offset
+from fpar._collectives.batch_norm import sync_batch_norm
+from fpar._collectives.functions import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -16,16 +16,16 @@ from fpar._collectives import (
     psum,
     psum_scatter,
 )
-from fpar._devices import devices
-from fpar._display.trace import trace
+from fpar._collectives.whole_batch import whole_batch
+from fpar._devices.discovery import devices
 from fpar._functional import functional
 from fpar._maps import data_parallel, parallel_apply, pmap, spmd
 from fpar._moves import gather, reduce, replicate, scatter
 from fpar._prefetch import prefetch
 from fpar._shards import Shards
-from fpar._training import grad_and_value
+from fpar._trace import trace
+from fpar._training.step import grad_and_value
 from fpar._trees.mapping import tree_leaves, tree_map
-from fpar._whole_batch import whole_batch
 
 __all__ = [
     "Shards",

@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar import _streams as streams
-from fpar._streams import HOST
-from fpar._transfer import move
+from fpar._devices import streams
+from fpar._devices.streams import CPU_PLACE
+from fpar._devices.transfer import move
 
 Report = Callable[[list[Any], bool], None]  # It gets the values, and whether their call has ended.
 
 # While this is a list, warnings go into it and no check is put off. The checker uses that.
 collected: ContextVar[list[str] | None] = ContextVar("fpar_collected_warnings", default=None)
-pending: deque[tuple[streams.Mark, Tensor, Report]] = deque()
+pending: deque[tuple[streams.Event, Tensor, Report]] = deque()
 
 
 def warn(message: str) -> None:
@@ -54,8 +54,8 @@ def when_known(values: Tensor, report: Report, wait: bool = False) -> bool:
     if values.is_cpu or wait or collected.get() is not None:
         report(values.tolist(), False)
         return True
-    (on_host,) = move([values], HOST, non_blocking=True)
-    pending.append((streams.Mark(streams.current(values.device)), on_host, report))
+    (on_host,) = move([values], CPU_PLACE, non_blocking=True)
+    pending.append((streams.Event(streams.current(values.device)), on_host, report))
     return False
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fpar._torch.modules import call_on_shell
+from fpar._torch.modules import call_on_replica
 
 
 def functional(
@@ -50,7 +50,7 @@ def functional(
 
     def call(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = params if isinstance(params, dict) else _merge(params)
-        return call_on_shell(module, given, method, args, kwargs)
+        return call_on_replica(module, given, method, args, kwargs)
 
     return call
 

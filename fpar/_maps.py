@@ -9,20 +9,28 @@ from typing import Any
 
 import torch
 
-from fpar._backward import backward_in_lanes
-from fpar._devices import CPU, DeviceLike, Devices, Streams, resolve_device, resolve_devices
-from fpar._devices import devices as default_devices
+from fpar._devices.discovery import (
+    CPU,
+    DeviceLike,
+    Devices,
+    Streams,
+    resolve_device,
+    resolve_devices,
+)
+from fpar._devices.discovery import devices as default_devices
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane
-from fpar._lanes.threads import Preparing, open_group
 from fpar._moves import Sizes
+from fpar._partition.argument import Argument
+from fpar._partition.join import Rules, join
+from fpar._partition.options import check_dims
+from fpar._partition.weights import check_weight, normalized_weights, weigh
 from fpar._shards import Shards
 from fpar._spans import span
+from fpar._threads.backend import Preparing, open_backend
+from fpar._threads.backward import backward_in_lanes
 from fpar._torch.compiling import eager
-from fpar._trees.join import Rules, join
-from fpar._trees.split import Argument, check_dims
 from fpar._trees.structure import Prefix, flatten, is_single
-from fpar._weights import check_weight, shares, weigh
 
 IN_WORDS = (None, "items")
 OUT_WORDS = (None, "items", "sum", "mean", "max", "min", "stack", "keep")
@@ -55,23 +63,23 @@ def parallel_apply(
         devices = fn.devices
     with Preparing(caller, devices, args):
         argument = Argument(args, caller, "args", fields=True)
-        group = open_group(caller, devices, streams, [argument])
-        functions: Any = fn if each else [fn] * len(group.devices)
-        if len(functions) != len(group.devices):
+        backend = open_backend(caller, devices, streams, [argument])
+        functions: Any = fn if each else [fn] * len(backend.devices)
+        if len(functions) != len(backend.devices):
             raise ValueError(
-                f"{caller}: there are {len(functions)} functions for {len(group.devices)} devices. "
+                f"{caller}: there are {len(functions)} functions for {len(backend.devices)} devices. "
                 "Pass one function, or one for each device."
             )
-        for lane in group.places:
+        for lane in backend.places:
             check_function(functions[lane], caller, modules=each)
-        call = Call(group, [argument])
+        call = Call(backend, [argument])
 
     def work(lane: Lane) -> Any:
         return lane.invoke(functions[lane.index], *call.args[lane.index])
 
     with span("call", caller), call:
         results = call.run(work)
-        return join(group, results, "output", Rules(_KEEP), group.home)
+        return join(backend, results, "output", Rules(_KEEP), backend.output_device)
 
 
 @eager
@@ -122,8 +130,8 @@ def data_parallel(
         dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
         batch = Argument(inputs, caller, "inputs", dims, copy=True)
         arguments = [Argument(params, caller, "params"), batch]
-        group = open_group(caller, devices, streams, arguments)
-        call = Call(group, arguments, batch, sizes, skip_idle=True)
+        backend = open_backend(caller, devices, streams, arguments)
+        call = Call(backend, arguments, batch, sizes, skip_idle=True)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
     return _map(call, fn, rules, weigh_args, output_device)
 
@@ -174,8 +182,8 @@ def spmd(
         with Preparing(caller, devices, args, kwargs):
             argument = Argument(args, caller, "args", dims, fields=True)
             arguments, keywords = with_keywords([argument], kwargs)
-            group = open_group(caller, devices, streams, arguments)
-            call = Call(group, arguments, argument, sizes, axis_name=axis_name, keywords=keywords)
+            backend = open_backend(caller, devices, streams, arguments)
+            call = Call(backend, arguments, argument, sizes, axis_name=axis_name, keywords=keywords)
         return _map(call, fn, rules, weight, output_device)
 
     return named_after(fn, mapped)
@@ -217,8 +225,8 @@ def pmap(
         with Preparing(caller, devices, args, kwargs):
             argument = Argument(args, caller, "args", dims, fields=True, squeeze=True)
             arguments, keywords = with_keywords([argument], kwargs)
-            group = open_group(caller, devices or _one_each(arguments), streams, arguments)
-            count = len(group.devices)
+            backend = open_backend(caller, devices or _one_each(arguments), streams, arguments)
+            count = len(backend.devices)
             if argument.rows not in (None, count):
                 raise ValueError(
                     f"{caller}: {argument.path(argument.split[0])} has {argument.rows} entries "
@@ -226,42 +234,44 @@ def pmap(
                     "use spmd."
                 )
             batch, sizes = (argument, [1] * count) if argument.split else (None, None)
-            call = Call(group, arguments, batch, sizes, axis_name=axis_name, keywords=keywords)
+            call = Call(backend, arguments, batch, sizes, axis_name=axis_name, keywords=keywords)
         return _map(call, fn, rules, None, None)
 
     return named_after(fn, mapped)
 
 
 def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_device: Any) -> Any:
-    group = call.group
-    device = group.home
+    backend = call.backend
+    device = backend.output_device
     if output_device is not None:
-        with Preparing(group.caller, group.devices):
-            device = resolve_device(output_device, group.caller, "output_device")
+        with Preparing(backend.caller, backend.devices):
+            device = resolve_device(output_device, backend.caller, "output_device")
 
-    with span("call", group.caller), call:
+    with span("call", backend.caller), call:
         weights = None
-        group.expect("whether weight is given", weight is not None)
+        backend.expect("whether weight is given", weight is not None)
         if weight is not None:  # Before `fn`, which may write to its shard.
             bound = lambda lane: call.with_keywords(weight, lane)(*call.args[lane])
-            weights = [value for (value,) in weigh(group, bound, {i: [[i]] for i in call.args})]
+            weights = [value for (value,) in weigh(backend, bound, {i: [[i]] for i in call.args})]
         results = call.run(
             lambda lane: lane.invoke(call.with_keywords(fn, lane.index), *call.args[lane.index])
         )
         if (dims := rules.dims.value) != "keep":
-            rules = rules._replace(shares=functools.partial(_lane_shares, call, rules, weights))
+            rules = rules._replace(
+                normalized_weights=functools.partial(_lane_shares, call, rules, weights)
+            )
             if is_single(dims) or "keep" not in flatten(dims, "", "")[0]:
                 # Kept outputs stay in the graph as they are: one may be differentiated by another.
                 results = backward_in_lanes(call, results)
         with span("move", "gather"):
-            return join(group, results, "output", rules, device)
+            return join(backend, results, "output", rules, device)
 
 
 def _lane_shares(call: Call, rules: Rules, weights: list[float] | None) -> list[float]:
     resident = any(map(Argument.batch_is_resident, call.arguments))
     ambiguous = resident and weights is None and not rules.new_dim
     rows = call.known_rows('"mean"') if ambiguous else call.rows
-    return shares(weights, rows, [1] * len(call.group.devices))
+    return normalized_weights(weights, rows, [1] * len(call.backend.devices))
 
 
 def _one_each(arguments: list[Argument]) -> Sequence[torch.device] | None:

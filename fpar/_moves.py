@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._devices import CPU, DeviceLike, Devices, Streams, resolve_device
-from fpar._group import Group
-from fpar._lanes.threads import Preparing, open_group
-from fpar._reductions import check_op
+from fpar._comm.backend import Backend
+from fpar._devices.discovery import CPU, DeviceLike, Devices, Streams, resolve_device
+from fpar._devices.streams import CPU_PLACE
+from fpar._devices.transfer import move
+from fpar._partition.argument import Argument
+from fpar._partition.delivery import Delivery
+from fpar._partition.join import Rules, join
+from fpar._partition.options import check_dims, plan_sizes
 from fpar._shards import Shards, entries, make_shards
 from fpar._spans import span
-from fpar._streams import HOST
+from fpar._threads.backend import Preparing, open_backend
 from fpar._torch.compiling import eager
-from fpar._transfer import move
-from fpar._trees.join import Rules, join
 from fpar._trees.leaves import holds_tensors, is_sequence, keep_subclass
 from fpar._trees.mapping import map_together, tree_leaves
-from fpar._trees.split import Argument, Delivery, check_dims, plan_sizes
+from fpar._trees.reductions import check_op
 from fpar._trees.structure import Prefix, flatten
 
 Sizes = Sequence[int] | Callable[[int], Sequence[int]]
@@ -54,9 +56,9 @@ def scatter(
     with Preparing("scatter", devices, tree):
         dims = check_dims(dim, "scatter", "dim", (None, "items"))
         argument = Argument(tree, "scatter", "tree", dims, copy=True)
-        group = open_group("scatter", devices, streams, [argument])
-    with group:
-        return _distribute(argument, group, plan_sizes(argument, group, sizes, strict=False))
+        backend = open_backend("scatter", devices, streams, [argument])
+    with backend:
+        return _distribute(argument, backend, plan_sizes(argument, backend, sizes, strict=False))
 
 
 @eager
@@ -87,16 +89,16 @@ def replicate(
     with Preparing("replicate", devices, tree):
         argument = Argument(tree, "replicate", "tree", copy=True)
         _check_copyable(argument)
-        group = open_group("replicate", devices, streams, [argument])
-    with group:
+        backend = open_backend("replicate", devices, streams, [argument])
+    with backend:
         if not detach:
-            return _distribute(argument, group)
+            return _distribute(argument, backend)
         originals = list(argument.leaves)
         tensors = [originals[i] for i in argument.copied]
         detached = {id(tensor): keep_subclass(tensor.detach(), tensor) for tensor in tensors}
         argument.leaves = [detached.get(id(leaf), leaf) for leaf in originals]
         trainable = [i for i in argument.copied if originals[i].requires_grad]
-        return _distribute(argument, group, trainable=trainable)
+        return _distribute(argument, backend, trainable=trainable)
 
 
 @eager
@@ -171,15 +173,18 @@ def _check_copyable(argument: Argument) -> None:
 
 
 def _distribute(
-    argument: Argument, group: Group, sizes: list[int] | None = None, trainable: Sequence[int] = ()
+    argument: Argument,
+    backend: Backend,
+    sizes: list[int] | None = None,
+    trainable: Sequence[int] = (),
 ) -> Shards[Any]:
-    with span("move", group.caller):
-        delivery = Delivery(argument, group, sizes, guard=group.caller == "replicate")
+    with span("move", backend.caller):
+        delivery = Delivery(argument, backend, sizes, guard=backend.caller == "replicate")
         for leaves in delivery.leaves.values():
             for position in trainable:
                 leaves[position].requires_grad_()
-        trees = {lane: group.reclaim(lane, tree) for lane, tree in delivery.trees.items()}
-    return make_shards(trees, group.devices, argument.layout(sizes))
+        trees = {lane: backend.from_lane(lane, tree) for lane, tree in delivery.trees.items()}
+    return make_shards(trees, backend.devices, argument.layout(sizes))
 
 
 def _bring_home(
@@ -226,11 +231,13 @@ def _join_shards(
     streams: Any,
 ) -> Any:
     with Preparing(caller, shards.devices):
-        group = open_group(caller, shards.devices, streams)
-    with group:
-        trees = {lane: group.lend(lane, tree) for lane, tree in entries(shards).items()}
+        backend = open_backend(caller, shards.devices, streams)
+    with backend:
+        trees = {lane: backend.to_lane(lane, tree) for lane, tree in entries(shards).items()}
         if not (non_blocking and target is CPU):
-            return join(group, trees, name, rules, target or group.home)
+            return join(backend, trees, name, rules, target or backend.output_device)
         # The host could not join what it has not waited for.
-        download = lambda tensors: move(tensors, HOST, non_blocking=True)
-        return map_together(download, join(group, trees, name, rules, group.home), caller)
+        download = lambda tensors: move(tensors, CPU_PLACE, non_blocking=True)
+        return map_together(
+            download, join(backend, trees, name, rules, backend.output_device), caller
+        )

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fpar import _streams as streams
-from fpar._devices import Devices, JobDevices, is_integer, resolve_devices
-from fpar._lanes.threads import Preparing, open_group
+from fpar._devices import streams
+from fpar._devices.discovery import Devices, JobDevices, is_integer, resolve_devices
 from fpar._moves import Sizes
+from fpar._partition.argument import Argument
+from fpar._partition.delivery import Delivery
+from fpar._partition.options import check_dims, plan_sizes
 from fpar._shards import Shards, make_shards
 from fpar._spans import span
+from fpar._threads.backend import Preparing, open_backend
 from fpar._torch.compiling import eager
 from fpar._torch.transforms import is_differentiated
 from fpar._trees.leaves import is_array
 from fpar._trees.mapping import tree_leaves
-from fpar._trees.split import Argument, Delivery, check_dims, plan_sizes
 from fpar._trees.structure import Prefix, flatten
 
 _CALLER = "prefetch"
@@ -70,7 +72,7 @@ class _Sent(NamedTuple):
     """A batch whose copies may still be under way."""
 
     shards: Shards[Any]
-    done: dict[torch.device, streams.Mark]
+    done: dict[torch.device, streams.Event]
 
     def receive(self) -> Shards[Any]:
         tensors = tree_leaves(self.shards) if self.done else []
@@ -130,12 +132,12 @@ def _send(batch: Any, devices: Sequence[torch.device], dims: Prefix, sizes: Any)
     with span("move", _CALLER), contextlib.ExitStack() as stack:
         for place in places.values():  # A group waits for the current streams, and they for it.
             stack.enter_context(streams.on(place))
-        group = stack.enter_context(open_group(_CALLER, devices, lane_streams, [argument]))
-        rows = plan_sizes(argument, group, sizes, strict=False)
-        trees = Delivery(argument, group, rows).trees
+        backend = stack.enter_context(open_backend(_CALLER, devices, lane_streams, [argument]))
+        rows = plan_sizes(argument, backend, sizes, strict=False)
+        trees = Delivery(argument, backend, rows).trees
     trees = {i: _with_own_arrays(tree) for i, tree in trees.items()}
-    shards = make_shards(trees, group.devices, argument.layout(rows))
-    return _Sent(shards, {p.device: streams.Mark(p) for p in places.values() if p.stream})
+    shards = make_shards(trees, backend.devices, argument.layout(rows))
+    return _Sent(shards, {p.device: streams.Event(p) for p in places.values() if p.stream})
 
 
 def _with_own_arrays(tree: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from fpar._devices import CPU, MAX_LANES, Devices, JobDevices, parse_device
+from fpar._devices.discovery import CPU, MAX_LANES, Devices, JobDevices, parse_device
 from fpar._display import shards as display
 from fpar._layout import Layout
 from fpar._torch import pytree

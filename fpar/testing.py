@@ -9,23 +9,24 @@ from typing import Any
 
 from torch import Tensor
 
-from fpar._devices import Devices
-from fpar._lanes.threads import open_group
+from fpar._devices.discovery import Devices
 from fpar._layout import Split
 from fpar._maps import IN_WORDS, OUT_WORDS, check_function, data_parallel
 from fpar._moves import gather
+from fpar._partition.argument import Argument
+from fpar._partition.options import check_dims, plan_sizes
+from fpar._partition.weights import check_weight
 from fpar._shards import entries, layout_of
 from fpar._testing.causes import likely_cause, race
 from fpar._testing.compare import first_difference, state_difference
 from fpar._testing.links import check_links
 from fpar._testing.state import SharedState
 from fpar._testing.trial import CALLER, Result, Trial
+from fpar._threads.backend import open_backend
 from fpar._trees.leaves import is_number
 from fpar._trees.mapping import tree_leaves
 from fpar._trees.rows import balanced
-from fpar._trees.split import Argument, check_dims, plan_sizes
 from fpar._trees.structure import flatten
-from fpar._weights import check_weight
 
 __all__ = ["assert_matches_one_device", "check_links"]
 
@@ -112,21 +113,21 @@ def _check_options(fn: Any, rtol: Any, atol: Any, options: dict[str, Any]) -> No
 def _plan(fn: Any, params: Any, inputs: Any, devices: Any, options: dict[str, Any]) -> Trial:
     dims = check_dims(options.get("in_dims", 0), CALLER, "in_dims", IN_WORDS)
     shared, batch = Argument(params, CALLER, "params"), Argument(inputs, CALLER, "inputs", dims)
-    group = open_group(CALLER, devices, None, [shared, batch])
+    backend = open_backend(CALLER, devices, None, [shared, batch])
     pieces: dict[str, Split] = {}
     if shared.resident:
         params = _whole_params(shared, pieces)
     if batch.resident:
         inputs = gather(inputs, dim=dims.value)
         batch = Argument(inputs, CALLER, "inputs", dims)
-    lanes, sizes = group.devices, options.get("sizes")
+    lanes, sizes = backend.devices, options.get("sizes")
     free = type(lanes) is tuple and sizes is None and options.get("streams") is None and not pieces
     if free and len(lanes) < (3 if devices is None else 2):
         lanes = (tuple(lanes) * 3)[:3]
     if sizes is None:
         sizes = _uneven(batch.rows or 0, len(lanes))
     else:
-        sizes = plan_sizes(batch, group, sizes, strict=True) or []
+        sizes = plan_sizes(batch, backend, sizes, strict=True) or []
     if sum(map(bool, sizes)) < 2:
         raise ValueError(
             f"{CALLER}: the rows of inputs are split as {sizes}, which would prove nothing. Pass "
@@ -135,7 +136,9 @@ def _plan(fn: Any, params: Any, inputs: Any, devices: Any, options: dict[str, An
     # The tensors among the arguments are copied for each run, but the other objects are shared.
     others = [x for x in flatten((params, inputs), CALLER, "")[0] if not isinstance(x, Tensor)]
     state = SharedState(fn=fn, arguments=others)
-    return Trial(fn, params, inputs, lanes, group.home, {**options, "sizes": sizes}, state, pieces)
+    return Trial(
+        fn, params, inputs, lanes, backend.output_device, {**options, "sizes": sizes}, state, pieces
+    )
 
 
 def _whole_params(params: Argument, pieces: dict[str, Split]) -> Any:

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fpar
 from fpar import Shards
-from fpar._devices import JobDevices
+from fpar._devices.discovery import JobDevices
 from tests.helpers import CPUS, Batch, same
 
 STORED = Path(__file__).parent / "stored"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-from fpar._packing import plan
+from fpar._devices.packing import plan
 from fpar._torch.memory import blocks, is_ordinary
 from tests.helpers import Tagged
 

@@ -13,8 +13,8 @@ from torch import nn
 from torch.func import functional_call, grad_and_value
 
 import fpar
-from fpar._host_step import HostStep
-from fpar._lanes.gate import Gate
+from fpar._training.host_step import HostStep
+from fpar._workers.event import Gate
 from tests.helpers import CPUS, Batch, Tagged, randn, same
 
 LARGE = 40_000  # Two columns of this many are a large leaf.

@@ -11,22 +11,24 @@ from torch import Tensor
 from typing_extensions import Self
 
 from fpar import _alerts as alerts
-from fpar._group import Group
+from fpar._comm.backend import Backend
 from fpar._lanes.lane import Lane
-from fpar._lanes.ownership import GraphOwners
 from fpar._lanes.run import Run
 from fpar._lanes.state.aliases import Aliases
 from fpar._lanes.state.arguments import Delivered
 from fpar._lanes.state.merge import merge
 from fpar._lanes.state.table import StateTable
+from fpar._partition.argument import Argument
+from fpar._partition.delivery import Delivery
+from fpar._partition.options import plan_sizes
 from fpar._spans import span
+from fpar._threads.ownership import GraphOwners
 from fpar._torch import transforms
 from fpar._torch.context import jit_tracing, outside_checkpoint
 from fpar._torch.here import here
+from fpar._torch.patches.setup import prepare
 from fpar._torch.random import SplitGenerators
-from fpar._torch.setup import prepare
 from fpar._trees.mapping import tree_leaves
-from fpar._trees.split import Argument, Delivery, plan_sizes
 from fpar._trees.structure import Structure
 
 
@@ -51,7 +53,7 @@ class Call:
 
     def __init__(
         self,
-        group: Group,
+        backend: Backend,
         arguments: Sequence[Argument],
         batch: Argument | None = None,
         sizes: Any = None,
@@ -63,22 +65,22 @@ class Call:
         prepare()
         if jit_tracing():
             raise RuntimeError(
-                f"{group.caller}: torch.jit.trace follows one thread, and would take the other "
+                f"{backend.caller}: torch.jit.trace follows one thread, and would take the other "
                 "lanes' results for constants. Trace the function itself."
             )
         # Counting resident rows walks their trees, so it waits for a need. Processes cannot wait.
-        remote = len(group.places) < len(group.devices)
+        remote = len(backend.places) < len(backend.devices)
         if batch and (batch.split or skip_idle or sizes is not None or remote):
-            rows = plan_sizes(batch, group, sizes, strict=skip_idle)
+            rows = plan_sizes(batch, backend, sizes, strict=skip_idle)
             idle = skip_idle and not (all(rows) if rows else batch.resident)
             if idle and not any(other.has_pieces() for other in arguments if other is not batch):
                 self.active = [i for i, count in enumerate(rows or ()) if count] or [0]
-                rows, group = rows and [rows[i] for i in self.active], group.subset(self.active)
+                rows, backend = rows and [rows[i] for i in self.active], backend.subset(self.active)
             batch, self._rows = None, rows
         self.arguments, self.axis_name, self._batch = arguments, axis_name, batch
         self._keywords = keywords
-        self.group, self.peers = group, group.peers()
-        self.generators = SplitGenerators(len(group.devices))
+        self.backend, self.peers = backend, backend.peers()
+        self.generators = SplitGenerators(len(backend.devices))
         self.parent: Lane | None = here.lane
         self.depth = transforms.depth()  # How many transforms enclose the call.
         # Whether a backward outside this call may come through it.
@@ -88,12 +90,12 @@ class Call:
     def rows(self) -> list[int] | None:
         """The rows of each lane, if that is known."""
         if (batch := self._batch) is not None:
-            self._rows = plan_sizes(batch, self.group, None, strict=False)
+            self._rows = plan_sizes(batch, self.backend, None, strict=False)
             self._batch = None
         return self._rows
 
     def __enter__(self) -> Self:
-        group = self.group.__enter__()
+        backend = self.backend.__enter__()
         self.deliveries: list[Delivery] = []
         try:
             if alerts.pending and self.parent is None:
@@ -102,11 +104,11 @@ class Call:
                 for argument in self.arguments:
                     self.deliveries.append(
                         Delivery(
-                            argument, group, self._rows, self.active, generators=self.generators
+                            argument, backend, self._rows, self.active, generators=self.generators
                         )
                     )
         except BaseException as error:
-            group.__exit__(type(error), error, error.__traceback__)
+            backend.__exit__(type(error), error, error.__traceback__)
             raise
         # For each lane, the tuple that its function is called with. One argument may be all of it.
         self.args: dict[int, Any]
@@ -116,7 +118,7 @@ class Call:
             positional = [
                 d.trees.values() for d in self.deliveries if d.argument is not self._keywords
             ]
-            self.args = dict(zip(group.places, zip(*positional)))
+            self.args = dict(zip(backend.places, zip(*positional)))
         return self
 
     def with_keywords(self, fn: Callable[..., Any], lane: int) -> Callable[..., Any]:
@@ -135,7 +137,7 @@ class Call:
         finally:
             if error is not None and self.state is not None:
                 self.state.roll_back()
-            self.group.__exit__(kind, error, traceback)
+            self.backend.__exit__(kind, error, traceback)
             if not isinstance(error, KeyboardInterrupt):  # Then a lane may still be on its way out.
                 # A graph may keep this call alive, and should not keep its tensors.
                 del self.arguments, self.deliveries, self.args
@@ -146,10 +148,12 @@ class Call:
     def _update_modules(self) -> None:
         table = self.state
         if table is not None:
-            table.races.check(self.group.caller, table.undo)
+            table.races.check(self.backend.caller, table.undo)
         has_state = table is not None and bool(table.entries or table.snapshots or table.dropped)
-        if has_state or self.group.any_lane_has_state(False):
-            merge(self.open_state(), self.rows, self.micro_batches)
+        if has_state or self.backend.any_lane_has_state(False):
+            state = self.open_state()
+            state.has_entries_in_any_process = self.backend.any_lane_has_state(False)
+            merge(state, self.rows, self.micro_batches)
         for change in table.on_success if table is not None else ():
             change()
         if table is not None and table.undo and self.parent is not None:
@@ -163,7 +167,7 @@ class Call:
     def open_state(self) -> StateTable:
         if self.state is not None:
             return self.state
-        table = StateTable(self.group, [*self.deliveries, *self._others], self.parent)
+        table = StateTable(self.backend, [*self.deliveries, *self._others], self.parent)
         return vars(self).setdefault("state", table)  # Lanes that come at once get the same.
 
     def open_aliases(self, lane: Lane) -> Aliases:
@@ -177,7 +181,7 @@ class Call:
                 shared += self._shared_versions(delivery)
         run = Run(self, work)
         results = (
-            run.all_lanes() if len(self.group.devices) == 1 else outside_checkpoint(run.all_lanes)
+            run.all_lanes() if len(self.backend.devices) == 1 else outside_checkpoint(run.all_lanes)
         )
         self.collectives = run.lanes[0].collectives
         for argument, tensors, before in shared:
@@ -190,9 +194,11 @@ class Call:
     def _shared_versions(
         self, delivery: Delivery
     ) -> list[tuple[Argument, list[Tensor], list[int]]]:
-        group, argument, found = self.group, delivery.argument, []
+        backend, argument, found = self.backend, delivery.argument, []
         # Lanes on one device get aliases, which count changes together.
-        for lane in [0] if group.on_host else {group.devices[i]: i for i in group.places}.values():
+        for lane in (
+            [0] if backend.on_host else {backend.devices[i]: i for i in backend.places}.values()
+        ):
             tensors = list(map(delivery.leaves[lane].__getitem__, argument.shared))
             found.append((argument, tensors, transforms.versions(tensors)))
         return found
@@ -217,7 +223,7 @@ class Call:
     def known_rows(self, purpose: str) -> list[int]:
         if (rows := self.rows) is None:
             raise ValueError(
-                f"{self.group.caller}: {purpose} needs each lane's number of rows, but no argument "
+                f"{self.backend.caller}: {purpose} needs each lane's number of rows, but no argument "
                 "is split, and there are no Shards that agree on it. Pass None in in_dims for "
                 "those that are not batch data."
             )

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._lanes.gate import Gate
-from fpar._lanes.turns import AWAY, FREE, HOLDING, Turns, take_turn, wait_for_holder
-from fpar._streams import Place, current
+from fpar._devices.streams import Place, current
+from fpar._devices.transfer import broadcast
+from fpar._lanes.lock import AWAY, FREE, HOLDING, Turns, take_turn, wait_for_holder
 from fpar._torch.modules.intercept import recompiling
 from fpar._torch.modules.labels import Label
 from fpar._torch.transforms import rewrapped, untransformed, unwrapped
-from fpar._transfer import fan_out
 from fpar._trees.structure import flatten
+from fpar._workers.event import SpinEvent
 
 
 class Lane:
     """`here.lane`, while the lane runs."""
 
-    callers_gate: Gate  # Where the caller waits for the lanes.
+    callers_gate: SpinEvent  # Where the caller waits for the lanes.
     collectives = 0
     rows_done = 0  # In earlier micro-batches.
 
@@ -29,7 +29,7 @@ class Lane:
         self.call, self.index, self.place, self.turns = call, index, place, turns
         self.device = place.device
         self._callers_place = place if place.stream is None else current(place.device)
-        self.anchors: list[Tensor] = []  # What this lane's backward is sure to reach.
+        self.effect_tokens: list[Tensor] = []  # What this lane's backward is sure to reach.
         self.on_return: list[Callable[[], None]] = []
         self.aliases: list[Any] = []  # Those of the Module calls that are running.
         self.leaves: dict[int, Tensor] = {}  # See `differentiate`: the sources, by each leaf's id.
@@ -47,7 +47,7 @@ class Lane:
             with recompiling():
                 result = fn(*args)
             if turns[self.index] == HOLDING:  # The next lane may refill a container in it.
-                leaves, _, structure = flatten(result, self.call.group.caller, "output")
+                leaves, _, structure = flatten(result, self.call.backend.caller, "output")
                 result = structure.build(leaves)
             return result
         finally:
@@ -69,7 +69,7 @@ class Lane:
         if not away:
             return tensors
         new = [tensor for key, tensor in away.items() if (key, grad) not in self.followed]
-        for tensor, moved in zip(new, fan_out(new, [self.place], self._callers_place)[0]):
+        for tensor, moved in zip(new, broadcast(new, [self.place], self._callers_place)[0]):
             self.followed[id(tensor), grad] = tensor, moved
         return [self.followed[id(t), grad][1] if id(t) in away else t for t in tensors]
 
@@ -94,9 +94,9 @@ class Lane:
 
     def writable(self, tensors: list[Tensor]) -> list[Tensor]:
         """grad_and_value may have opened a transform, which refuses writes to outside tensors."""
-        if not self.anchors or self.call.depth:
+        if not self.effect_tokens or self.call.depth:
             return tensors
-        return [rewrapped(t, self.anchors[0]) if unwrapped(t) is t else t for t in tensors]
+        return [rewrapped(t, self.effect_tokens[0]) if unwrapped(t) is t else t for t in tensors]
 
     def own_generator(self, generator: torch.Generator) -> torch.Generator:
         """This lane's generator in place of one that a Module holds."""
@@ -111,7 +111,7 @@ class Lane:
 
     def differentiate(self, leaves: list[Tensor], sources: list[Tensor]) -> None:
         """Say which tensors stand for the parameters in this lane, and in no other."""
-        self.anchors, self._leaf_list = leaves[:1], leaves
+        self.effect_tokens, self._leaf_list = leaves[:1], leaves
         self.leaves = dict(zip(map(id, leaves), sources))
 
     def replace_leaf(self, leaf: Tensor, holder: Tensor) -> None:
@@ -121,4 +121,4 @@ class Lane:
 
     def finish(self) -> None:
         """Let go of the tensors. A graph may keep the lane alive."""
-        self.anchors, self.followed, self.leaves, self._leaf_list = [], {}, {}, []
+        self.effect_tokens, self.followed, self.leaves, self._leaf_list = [], {}, {}, []

@@ -7,15 +7,15 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-from fpar import _streams as streams
-from fpar._lanes.crew import Crew
+from fpar._devices import streams
 from fpar._lanes.lane import Lane
-from fpar._lanes.turns import AWAY, FREE
+from fpar._lanes.lock import AWAY, FREE
 from fpar._spans import lane_number, span, watched
 from fpar._torch.context import Context
 from fpar._torch.here import here
 from fpar._torch.random import Generators, Seeds
 from fpar._torch.switches import read_switches, restore_switches
+from fpar._workers.executor import Executor
 
 
 class Run:
@@ -24,7 +24,7 @@ class Run:
     __slots__ = ("_ambient", "_context", "_plain", "_seeds", "_variables", "_work", "lanes")
 
     def __init__(self, call: Any, work: Callable[[Lane], Any]) -> None:
-        places = call.group.places
+        places = call.backend.places
         turns = dict.fromkeys(places, FREE)
         self.lanes = [Lane(call, i, places[i], turns) for i in places]
         self._work = work
@@ -34,18 +34,20 @@ class Run:
         call = lanes[0].call
         self._context, self._variables = Context(), contextvars.copy_context()
         self._seeds, self._ambient = Seeds(), streams.ambient()
-        self._plain = call.group.on_host and not self._ambient and not watched()
-        crew = Crew(self._job, len(lanes), call.group.host_lanes)
+        self._plain = call.backend.on_host and not self._ambient and not watched()
+        executor = Executor(self._job, len(lanes), call.backend.cpu_lanes)
         # The lanes of an enclosing call may be changing the switches, and that call restores them.
         switches = read_switches() if call.parent is None else None
         try:
-            crew.run(self._abort)
+            executor.run(self._abort)
             if switches:
                 restore_switches(switches)
-            errors = crew.errors and {lanes[i].index: error for i, error in crew.errors.items()}
+            errors = executor.errors and {
+                lanes[i].index: error for i, error in executor.errors.items()
+            }
             if (error := call.peers.conclude(errors)) is not None:
                 raise error
-            return dict(zip(call.group.places, crew.results))
+            return dict(zip(call.backend.places, executor.results))
         except BaseException:  # An interrupt may have cut any of the steps above short.
             here.lane = call.parent
             self._seeds.recover()
@@ -55,19 +57,19 @@ class Run:
         finally:
             # An exception's traceback reaches these frames, so they must not hold on to it.
             error = errors = None  # type: ignore[assignment]
-            crew.forget()
+            executor.forget()
 
     def _abort(self) -> None:
         self.lanes[0].call.peers.leave(self.lanes[0], KeyboardInterrupt())
 
-    def _job(self, crew: Crew, i: int, inherited: bool) -> Any:
+    def _job(self, executor: Executor, i: int, inherited: bool) -> Any:
         lane, outer = self.lanes[i], here.lane
-        body = Crew.interruptible if self._plain else self._on_streams
+        body = Executor.interruptible if self._plain else self._on_streams
         try:
-            here.lane, lane.callers_gate = lane, crew.finished
+            here.lane, lane.callers_gate = lane, executor.finished
             with Generators(self._seeds, lane.index):
                 variables, in_context = self._variables.copy(), self._context.run
-                result = variables.run(in_context, inherited, body, crew, i, self._work, lane)
+                result = variables.run(in_context, inherited, body, executor, i, self._work, lane)
         except BaseException as error:
             _add_note(error, lane)
             lane.call.peers.leave(lane, error)
@@ -79,15 +81,17 @@ class Run:
         lane.call.peers.leave(lane, None)
         return result
 
-    def _on_streams(self, crew: Crew, i: int, work: Callable[[Lane], Any], lane: Lane) -> Any:
+    def _on_streams(
+        self, executor: Executor, i: int, work: Callable[[Lane], Any], lane: Lane
+    ) -> Any:
         with contextlib.ExitStack() as stack:
             for place in *self._ambient, lane.place:
                 stack.enter_context(streams.on(place))
-            with span("compute", lane.call.group.caller, lane):
-                return crew.interruptible(i, work, lane)
+            with span("compute", lane.call.backend.caller, lane):
+                return executor.interruptible(i, work, lane)
 
 
 def _add_note(error: BaseException, lane: Lane) -> None:
-    note = f"{lane.call.group.caller}: raised in lane {lane_number(lane)}, on {lane.device}."
+    note = f"{lane.call.backend.caller}: raised in lane {lane_number(lane)}, on {lane.device}."
     with contextlib.suppress(AttributeError):  # `add_note` needs Python 3.11.
         error.__notes__ = [*getattr(error, "__notes__", ()), note]

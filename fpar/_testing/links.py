@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fpar._axis import axis_index, axis_size
-from fpar._collectives import all_gather
-from fpar._devices import CPU, Devices, JobDevices, resolve_devices
+from fpar._collectives.axis import axis_index, axis_size
+from fpar._collectives.functions import all_gather
+from fpar._devices.discovery import CPU, Devices, JobDevices, resolve_devices
+from fpar._devices.streams import current
+from fpar._devices.transfer import move
 from fpar._maps import spmd
-from fpar._streams import current
 from fpar._torch.here import here
-from fpar._transfer import move
 
 # Drivers take different routes for small and large copies, and so does fpar.
 _LENGTHS = (1, 1000, 1 << 18)

@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fpar._lanes.lane import Lane
-from fpar._lanes.turns import ASKING, AWAY, FREE
+from fpar._lanes.lock import ASKING, AWAY, FREE
 from fpar._testing.state import Change, SharedState, is_same
 from fpar._torch.callers import called_by_fpar
 from fpar._torch.compiling import never_compiled

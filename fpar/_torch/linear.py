@@ -53,7 +53,7 @@ class Linear:
         """A context for work on an output column: even a view's node remembers its stream."""
         return nullcontext()
 
-    def anchors(self) -> list[Tensor]:
+    def effect_tokens(self) -> list[Tensor]:
         """Extra inputs that keep the node in backward when only other lanes need it there."""
         return [torch.empty(0, device="cpu", requires_grad=True)] if not transforms.depth() else []
 
@@ -70,13 +70,13 @@ class Linear:
         """Join outputs to inputs in the autograd graph."""
         width = len(inputs[0])
         flat = list(chain(*inputs))
-        anchors = [] if any(tensor.requires_grad for tensor in flat) else self.anchors()
-        unused = [None] * len(anchors)
+        effect_tokens = [] if any(tensor.requires_grad for tensor in flat) else self.effect_tokens()
+        unused = [None] * len(effect_tokens)
 
         def backward(grads: Sequence[Any]) -> list[Any]:
             return list(chain(*self.transpose(as_columns(grads, width)), unused))
 
-        linked = link(backward, flat + anchors, list(chain(*outputs)))
+        linked = link(backward, flat + effect_tokens, list(chain(*outputs)))
         return as_columns(linked, width)
 
 

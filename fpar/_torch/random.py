@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 
-from fpar._torch import random_ops, random_state
+from fpar._torch.patches import random_ops, random_state
 from fpar._torch.random_seeds import Generators, Seeds, common_generators, propose_seed
 from fpar._torch.random_split import SplitGenerators, source_of
 

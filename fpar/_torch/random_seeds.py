@@ -11,7 +11,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from fpar._torch import checkpoints
-from fpar._torch.shared_compiles import share_compiles
+from fpar._torch.patches.shared_compiles import share_compiles
 
 CPU = torch.device("cpu")
 

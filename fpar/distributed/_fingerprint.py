@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpar._partition.argument import Argument
 from fpar._torch.context import autocast_off
 from fpar._torch.transforms import untransformed
 from fpar._trees.leaves import is_array, is_number, is_sequence
-from fpar._trees.split import Argument
-from fpar.distributed._link import as_tensor
-from fpar.distributed._rounds import Claim
+from fpar.distributed._connection import as_tensor
+from fpar.distributed._handshake import Check
 
 # A tensor of up to twice this many elements is read whole, and a larger one at even steps.
 SAMPLES = 1024
 
 
-def claims(arguments: Iterable[Argument], values: bool) -> list[Claim]:
+def checks(arguments: Iterable[Argument], values: bool) -> list[Check]:
     """What each leaf is. The tensors' `values` count only if asked for."""
     found = [
         (path, leaf, dim)

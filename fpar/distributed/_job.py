@@ -15,20 +15,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fpar._devices import CPU, JobDevices, accelerators, devices
-from fpar._group import Header
-from fpar._lanes.threads import open_group
+from fpar._comm.backend import Signature
+from fpar._devices.discovery import CPU, JobDevices, accelerators, devices
+from fpar._partition.argument import Argument
+from fpar._partition.delivery import Delivery
+from fpar._partition.options import check_dims, plan_sizes
 from fpar._shards import Shards, make_shards
+from fpar._threads.backend import open_backend
 from fpar._torch.compiling import eager
-from fpar._trees.split import Argument, Delivery, check_dims, plan_sizes
 from fpar.distributed import _rendezvous as rendezvous
-from fpar.distributed._link import Link
-from fpar.distributed._processes import ProcessDevices
-from fpar.distributed._rounds import Channel
+from fpar.distributed._backend import ProcessDevices
+from fpar.distributed._connection import Connection
+from fpar.distributed._handshake import Channel
 
 _JOIN_SECONDS = 60.0  # Processes start at different times, however short the timeout for a step.
 _owns_default_group = False
-_inherited: list[Link | None] = []
+_inherited: list[Connection | None] = []
 
 
 def init(
@@ -53,12 +55,16 @@ def init(
         raise TypeError(f'init: backend must be a name such as "gloo", not {backend!r:.60}.')
     if not rendezvous.in_job():
         return devices()
-    link = ProcessDevices.link
-    backend = backend or (link.backend if link else _default_backend())
+    connection = ProcessDevices.connection
+    backend = backend or (connection.backend if connection else _default_backend())
     if not dist.is_backend_available(backend):
         raise ValueError(f'init: backend is {backend!r:.60}, which this torch lacks. Try "gloo".')
-    healthy = link is not None and link.broken is None and not link.departure()
-    if link is None or not healthy or (link.backend, link.timeout) != (backend, seconds):
+    healthy = connection is not None and connection.broken is None and not connection.departure()
+    if (
+        connection is None
+        or not healthy
+        or (connection.backend, connection.timeout) != (backend, seconds)
+    ):
         shutdown()
         _join(backend, seconds)
     return devices()
@@ -75,7 +81,7 @@ def process_index() -> int:
     >>> fpar.distributed.process_index()
     0
     """
-    return ProcessDevices.link.rank if ProcessDevices.link else 0
+    return ProcessDevices.connection.rank if ProcessDevices.connection else 0
 
 
 def process_count() -> int:
@@ -84,7 +90,7 @@ def process_count() -> int:
     >>> fpar.distributed.process_count()
     1
     """
-    return ProcessDevices.link.size if ProcessDevices.link else 1
+    return ProcessDevices.connection.size if ProcessDevices.connection else 1
 
 
 @eager
@@ -103,20 +109,26 @@ def local(tree: Any, *, dim: Any = 0) -> Shards[Any]:
     """
     dims = check_dims(dim, "local", "dim", (None, "items"))
     argument = Argument(tree, "local", "tree", dims, copy=True)
-    everyone, link = devices(), ProcessDevices.link
-    with open_group("local", [link.device] if link else everyone, None, [argument]) as group:
-        sizes = plan_sizes(argument, group, None, strict=False)
-        trees = Delivery(argument, group, sizes, guard=False).trees
+    everyone, connection = devices(), ProcessDevices.connection
+    with open_backend(
+        "local", [connection.device] if connection else everyone, None, [argument]
+    ) as backend:
+        sizes = plan_sizes(argument, backend, None, strict=False)
+        trees = Delivery(argument, backend, sizes, guard=False).trees
         first = process_index()
-        return make_shards({first + i: group.reclaim(i, x) for i, x in trees.items()}, everyone)
+        return make_shards({first + i: backend.from_lane(i, x) for i, x in trees.items()}, everyone)
 
 
 def leave(error: BaseException | None) -> None:
     """`shutdown`, telling the others of the `error` that is the reason."""
     global _owns_default_group
-    link, ProcessDevices.link, JobDevices.current = ProcessDevices.link, None, None
-    if link is not None:
-        link.close(error)
+    connection, ProcessDevices.connection, JobDevices.current = (
+        ProcessDevices.connection,
+        None,
+        None,
+    )
+    if connection is not None:
+        connection.close(error)
     if _owns_default_group and dist.is_initialized():
         dist.destroy_process_group()
     _owns_default_group = False
@@ -133,10 +145,10 @@ def _join(backend: str, timeout: float) -> None:
         rendezvous.join(both, max(timeout, _JOIN_SECONDS))
         _owns_default_group = True
     _watch_this_process()
-    link = ProcessDevices.link = Link(backend, device, timeout)
-    names = Channel(link, "init").tell(Header("joining"), str(device))
+    connection = ProcessDevices.connection = Connection(backend, device, timeout)
+    names = Channel(connection, "init").tell(Signature("joining"), str(device))
     found = [CPU if name == "cpu" else torch.device(name) for name in names]
-    JobDevices.current = ProcessDevices(found, range(link.size), link.rank)
+    JobDevices.current = ProcessDevices(found, range(connection.size), connection.rank)
 
 
 def _default_backend() -> str:
@@ -179,5 +191,5 @@ def _watch_this_process() -> None:
 def _forget_job() -> None:
     """A forked child is not in the job. It keeps the groups, which wait for threads when freed."""
     global _owns_default_group
-    _inherited.append(ProcessDevices.link)
-    ProcessDevices.link, JobDevices.current, _owns_default_group = None, None, False
+    _inherited.append(ProcessDevices.connection)
+    ProcessDevices.connection, JobDevices.current, _owns_default_group = None, None, False

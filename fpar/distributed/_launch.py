@@ -17,10 +17,10 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, TypeVar
 
-from fpar._devices import accelerators, devices, is_integer
+from fpar._devices.discovery import accelerators, devices, is_integer
 from fpar.distributed import _job as job
 from fpar.distributed import _rendezvous as rendezvous
-from fpar.distributed._link import JobError
+from fpar.distributed._connection import JobError
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from .native import build
 
 ROOT = Path(__file__).parents[2]
 TORCHS = ("wait_stream", "wait_event", "record_stream", "synchronize")
-OURS = ("wait", "record", "hand_over")  # From _streams.py. Others have functions of these names.
+OURS = ("wait", "record", "hand_off")  # From _streams.py. Others have functions of these names.
 TESTS = ["tests/simulator/test_ordering.py"]
 TESTS_FAILED = 1  # pytest's exit code. Others mean that the tests did not run.
 
@@ -26,10 +26,10 @@ TESTS_FAILED = 1  # pytest's exit code. Others mean that the tests did not run.
 def ordering_calls(path):
     nodes = list(ast.walk(ast.parse(path.read_text())))
     ours = {f"{module}.{name}" for module in ("streams", "_streams") for name in OURS}
-    if path.name == "_streams.py":
+    if path.name == "streams.py":
         ours.update(OURS)
     for node in nodes:
-        if isinstance(node, ast.ImportFrom) and node.module == "fpar._streams":
+        if isinstance(node, ast.ImportFrom) and node.module == "fpar._devices.streams":
             ours.update(alias.name for alias in node.names if alias.name in OURS)
     orders = lambda name: name in ours or name.rpartition(".")[2] in TORCHS
     found = (

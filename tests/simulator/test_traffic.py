@@ -6,7 +6,8 @@ from torch import accelerator, nn
 from torch.func import functional_call
 
 import fpar
-from fpar import _packing, _streams
+from fpar._devices import packing as _packing
+from fpar._devices import streams as _streams
 from tests import simulator
 from tests.helpers import run_script, same
 from tests.state import KINDS, WRITES, Stateful, mean_square, placed, trainable

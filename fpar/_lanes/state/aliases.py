@@ -109,7 +109,7 @@ class Aliases:
             for alias, base in zip(aliases, bases):
                 if self.has(alias) and table.has_copy(lane.index, base):
                     self._privatise(alias, own_version=True)
-        if len(table.group.devices) > 1 and not all(map(_requires_grad, sources)):
+        if len(table.backend.devices) > 1 and not all(map(_requires_grad, sources)):
             self._snapshot_small(batch, tensors)
         batch.versions.extend(versions(aliases))
         return aliases
@@ -280,10 +280,10 @@ class Aliases:
         """The alias was written through a view or by a function, in the memory that it had."""
         lane, table = self._lane, self._table
         is_argument = self._is_argument(alias)  # `Call.check_writes` refuses the shared ones.
-        is_shared = not is_argument and len(table.group.devices) > 1 and self._is_shared(alias)
-        if is_shared and len(table.group.places) > 1:
+        is_shared = not is_argument and len(table.backend.devices) > 1 and self._is_shared(alias)
+        if is_shared and len(table.backend.places) > 1:
             raise state_error(
-                f"{table.group.caller}: {alias.label} was modified through a view, by a function "
+                f"{table.backend.caller}: {alias.label} was modified through a view, by a function "
                 "or in compiled code, and the lanes share it, so it may now hold every lane's "
                 "write. Write to its `.data`, or register it as a buffer."
             )

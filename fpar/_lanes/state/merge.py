@@ -17,16 +17,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpar import _streams as streams
 from fpar._alerts import when_known
-from fpar._group import Group, Parts
+from fpar._comm.backend import Backend, Parts
+from fpar._devices import streams
+from fpar._devices.packing import buckets
+from fpar._devices.transfer import allow_new_version, move
 from fpar._lanes.state import messages
 from fpar._lanes.state.compare import differ, same_values, weighted_mean
 from fpar._lanes.state.table import Entry, StateTable
 from fpar._lanes.state.writers import Update, find_updates
-from fpar._packing import buckets
 from fpar._torch.context import without_modes
-from fpar._transfer import allow_new_version, move
 
 
 class _Merged(NamedTuple):
@@ -42,10 +42,10 @@ class _Merged(NamedTuple):
 
 def merge(table: StateTable, rows: Sequence[int] | None, micro_batches: bool) -> None:
     """Update the caller's tensors, or raise before any is changed."""
-    group, caller = table.group, table.group.caller
+    backend, caller = table.backend, table.backend.caller
     with without_modes():
         table.take_over()
-        findings = _Findings(group)
+        findings = _Findings(backend)
         for entry in table.entries.values() if micro_batches else ():
             if entry.label.kind != "buffer" and not entry.compare_only:
                 entry.if_different = "repeated_unevenly"
@@ -55,7 +55,7 @@ def merge(table: StateTable, rows: Sequence[int] | None, micro_batches: bool) ->
             )
         updates, unlike = find_updates(table, rows)
         messages.report(caller, [*unlike, *((messages.dropped, x) for x in table.dropped)], False)
-        merged = [_merge(group, alike, rows, findings) for alike in _alike(updates)]
+        merged = [_merge(backend, alike, rows, findings) for alike in _alike(updates)]
         for entry, value in (pair for part in merged if micro_batches for pair in part.values()):
             if messages.is_worth_checking(messages.repeated, entry) and not entry.compare_only:
                 findings.add(messages.repeated, [entry], ~same_values(value, entry.before))
@@ -84,15 +84,15 @@ def _alike(updates: list[Update]) -> Iterator[list[Update]]:
 
 
 def _merge(
-    group: Group, updates: list[Update], rows: Sequence[int] | None, findings: _Findings
+    backend: Backend, updates: list[Update], rows: Sequence[int] | None, findings: _Findings
 ) -> _Merged:
     entries, lanes = [update.entry for update in updates], updates[0].lanes
-    parts: Parts = {lane: [] for lane in group.places}
+    parts: Parts = {lane: [] for lane in backend.places}
     for lane in parts.keys() & lanes:
-        with streams.on(place := group.places[lane]):
+        with streams.on(place := backend.places[lane]):
             own = move([entry.copies[lane] for entry in entries], place)
             parts[lane] = [torch.cat([copy.reshape(-1) for copy in own])]
-    collected = group.collect(parts, entries[0].target.device)
+    collected = backend.gather(parts, entries[0].target.device)
     first, *others = copies = [collected[lane][0] for lane in lanes]
     if not others or (first.is_cpu and all(torch.equal(first, other) for other in others)):
         return _Merged(updates, first)
@@ -109,8 +109,8 @@ def _merge(
 class _Findings:
     """What comparisons have found, as flags that may still be on a device."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._findings: list[messages.Finding] = []
         self._flags: list[Tensor] = []
 
@@ -124,12 +124,12 @@ class _Findings:
         """Warn or raise. If that has to wait, return a flag for whether it will be an error."""
         if not self._flags:
             return None
-        group, findings = self._group, self._findings
+        backend, findings = self._backend, self._findings
         device = next((f.device for f in self._flags if not f.is_cpu), self._flags[0].device)
         flags = torch.cat([f.to(device, non_blocking=True) for f in self._flags])
-        report = functools.partial(messages.report_flagged, group.caller, findings)
+        report = functools.partial(messages.report_flagged, backend.caller, findings)
         # The processes of a job have to raise in the same call.
-        if when_known(flags, report, wait=len(group.places) < len(group.devices)):
+        if when_known(flags, report, wait=len(backend.places) < len(backend.devices)):
             return None
         errors = [flag for flag, (rule, _) in zip(flags, findings) if rule in messages.ERRORS]
         return torch.stack(errors).any() if errors else None

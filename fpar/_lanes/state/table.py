@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar import _streams as streams
-from fpar._group import Group
+from fpar._comm.backend import Backend
+from fpar._devices import streams
+from fpar._devices.streams import Place
+from fpar._devices.transfer import move
 from fpar._lanes.lane import Lane
 from fpar._lanes.state.arguments import Delivered, LaneArguments
 from fpar._lanes.state.compare import checksum
 from fpar._lanes.state.races import Races
-from fpar._streams import Place
 from fpar._torch.context import without_modes
 from fpar._torch.modules.labels import Label
 from fpar._torch.modules.settings import ModuleSettings
 from fpar._torch.transforms import is_batched, rewrapped, unwrapped, versions
-from fpar._transfer import move
 
 
 @dataclasses.dataclass
@@ -68,20 +68,24 @@ class StateTable:
         replicas_in_use: For each lane, the resident replicas that its running Module may write.
     """
 
-    def __init__(self, group: Group, deliveries: Sequence[Delivered], parent: Lane | None) -> None:
-        self.group, self.parent = group, parent
-        self.arguments = LaneArguments(deliveries, group.places)
+    has_entries_in_any_process = False  # The call sets this after its lanes have ended.
+
+    def __init__(
+        self, backend: Backend, deliveries: Sequence[Delivered], parent: Lane | None
+    ) -> None:
+        self.backend, self.parent = backend, parent
+        self.arguments = LaneArguments(deliveries, backend.places)
         self.entries: dict[Hashable, Entry] = {}
         self.exempt: set[int] = set()
         self.moved: dict[int, Tensor] = {}
         self.has_written_weights: bool = parent is not None and parent.state.has_written_weights
-        self.used: dict[int, dict[int, weakref.ref[Tensor]]] = {lane: {} for lane in group.places}
+        self.used: dict[int, dict[int, weakref.ref[Tensor]]] = {lane: {} for lane in backend.places}
         self.snapshots: dict[int, Entry] = {}
         self.undo: dict[Hashable, Callable[[], None]] = {}
         self.published: set[int] = set()
         self.dropped: list[Label] = []
         self.on_success: list[Callable[[], object]] = []
-        self.replicas_in_use: dict[int, dict[int, Any]] = {lane: {} for lane in group.places}
+        self.replicas_in_use: dict[int, dict[int, Any]] = {lane: {} for lane in backend.places}
         self.races: Races = Races()
         self._known: dict[tuple[int, int], tuple[Tensor, Entry]] = {}  # By lane and tensor.
         self._with_graph: dict[int, Tensor] = {}  # What was assigned, by the id of its copy.
@@ -132,7 +136,7 @@ class StateTable:
             return entry.copies[lane.index]
         origins = self.arguments.origins(lane.index)
         if (original := origins.get(id(base), base)) is None:  # Resident, so the lane's own.
-            is_compared = len(self.group.devices) > 1 and not label.is_norm_statistic
+            is_compared = len(self.backend.devices) > 1 and not label.is_norm_statistic
             if is_compared and self.arguments.is_replica(lane.index, base):
                 self.replicas_in_use[lane.index][id(base)] = label, base
             return base
@@ -140,10 +144,10 @@ class StateTable:
         if self.parent is not None:  # Other lanes of the enclosing call may be using it too.
             target = self.parent.private_copy(target, label, shared)
             if target.device == self.parent.device:  # That copy is ready on the parent's stream.
-                streams.hand_over([target], self.parent.place, streams.current(target.device))
+                streams.hand_off([target], self.parent.place, streams.current(target.device))
         own = label.kind == "buffer" and self.arguments.was_copied_for(lane.index, base, original)
         here = target.device == lane.device
-        alone = len(self.group.devices) == 1 and not lane.call.micro_batches
+        alone = len(self.backend.devices) == 1 and not lane.call.micro_batches
         if direct and here and alone and not own:
             self.exempt |= {id(base), id(target)}
             return target
@@ -245,7 +249,7 @@ class StateTable:
 
     def note_call(self, lane: Lane, settings: ModuleSettings) -> None:
         """Record how the lane found a Module, here and in every enclosing call."""
-        if len(self.group.places) > 1:
+        if len(self.backend.places) > 1:
             with self._lock:
                 self.races.note(lane.index, settings, self.undo)
         if self.parent is not None:
@@ -265,7 +269,7 @@ class StateTable:
 
     def take_over(self) -> list[Entry]:
         """Order the caller's streams after the lanes', and return the entries with a snapshot."""
-        self.group.wait_for_lanes()
+        self.backend.wait_for_lanes()
         entries = [*self.entries.values(), *self.snapshots.values()]
         entries = [e for e in entries if e.before is not e.target or e.compare_only]
         for entry in entries:  # A lane made these, and the caller is about to read them.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fpar import _streams as streams
+from fpar._devices import streams
+from fpar._devices.transfer import move
 from fpar._lanes.state import messages
 from fpar._lanes.state.compare import same_values
 from fpar._lanes.state.table import Entry, StateTable
 from fpar._torch.memory import can_alias
 from fpar._torch.transforms import versions
-from fpar._transfer import move
 
 Form = tuple[torch.dtype, torch.Size]
 Forms = dict[int, Form | None]  # Of each lane's copy. None is for a lane that left it unchanged.
@@ -33,8 +33,8 @@ def find_updates(
     table: StateTable, rows: Sequence[int] | None
 ) -> tuple[list[Update], list[messages.Finding]]:
     """The updates, and what is wrong with the entries whose copies are not even alike."""
-    group = table.group
-    if len(group.places) < len(group.devices):
+    backend = table.backend
+    if len(backend.places) < len(backend.devices):
         changed = _in_any_process(table)
     else:
         entries = [entry for entry in table.entries.values() if _has_changed(entry, wait=False)]
@@ -73,7 +73,7 @@ def _has_changed(entry: Entry, wait: bool) -> bool:
 
 def _add_readers(table: StateTable, entries: list[Entry]) -> None:
     """A lane that used a weight and did not write it has the old value as its copy."""
-    for lane, place in table.group.places.items():
+    for lane, place in table.backend.places.items():
         origins = table.arguments.origins(lane)
         bases = [base for ref in table.used[lane].values() if (base := ref()) is not None]
         read = {id(origins.get(id(base), base)) for base in bases}
@@ -86,10 +86,10 @@ def _add_readers(table: StateTable, entries: list[Entry]) -> None:
 
 def _in_any_process(table: StateTable) -> list[tuple[Entry, Forms]]:
     """Pair the processes' entries: buffers by the order of their use, and the others by name."""
-    group = table.group
-    if not group.any_lane_has_state(bool(table.entries)):
+    backend = table.backend
+    if not table.has_entries_in_any_process:
         return []
-    (lane,) = group.places
+    (lane,) = backend.places
     entries: dict[str, Entry] = {}
     buffers, changed, seen = [], [], Counter[str]()
     for entry in table.entries.values():
@@ -107,12 +107,12 @@ def _in_any_process(table: StateTable) -> list[tuple[Entry, Forms]]:
     ]
     forms = {key: (e.copies[lane].dtype, e.copies[lane].shape) for key, e in entries.items()}
     own: Any = [buffers, changed, split, list(forms.items())]
-    each_buffers, each_changed, each_split, each_forms = zip(*group.share({lane: own}))
+    each_buffers, each_changed, each_split, each_forms = zip(*backend.gather_objects({lane: own}))
     keys = list(dict.fromkeys(key for found in each_changed for key in found))
     if keys:
-        messages.check_pairing(group.caller, each_buffers, each_split)
+        messages.check_pairing(backend.caller, each_buffers, each_split)
     each = [dict(found) for found in each_forms]
     for key in keys:
         if not all(key in found for found in each):
-            raise messages.changed_in_some(group.caller, key.partition(" ")[2])
+            raise messages.changed_in_some(backend.caller, key.partition(" ")[2])
     return [(entries[key], {i: found[key] for i, found in enumerate(each)}) for key in keys]

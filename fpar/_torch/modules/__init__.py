@@ -5,6 +5,6 @@ corrupt it. In a lane, each call works on a shell instead: a private copy of the
 structure that holds the given tensors for good.
 """
 
-from fpar._torch.modules.call import call_on_shell, install, observer
+from fpar._torch.modules.call import call_on_replica, install, observer
 
-__all__ = ["call_on_shell", "install", "observer"]
+__all__ = ["call_on_replica", "install", "observer"]

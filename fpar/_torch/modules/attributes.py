@@ -28,7 +28,7 @@ from fpar._torch.modules.objects import (
     refill,
 )
 from fpar._torch.modules.references import References
-from fpar._torch.modules.shell import Shell, State
+from fpar._torch.modules.replica import Replica, State
 
 _PLAIN = frozenset({*CONTAINERS, Counter, OrderedDict, defaultdict})  # Subclasses may be frozen.
 
@@ -53,42 +53,47 @@ class Attributes:
     _places: Any = MappingProxyType({})  # By the id of each copy, the attribute that it is in.
     _originals: Sequence[tuple[Any, Any]] = ()
 
-    def __init__(self, shell: Shell, args: tuple[Any, ...], aliases: Any) -> None:
-        self._shell, self._aliases = shell, aliases
-        if shell.kinds:
+    def __init__(self, replica: Replica, args: tuple[Any, ...], aliases: Any) -> None:
+        self._replica, self._aliases = replica, aliases
+        if replica.kinds:
             self._bind_careless_classes()
-        if shell.objects or shell.forward_hooks or shell.backward_hooks or any(map(callable, args)):
+        if (
+            replica.objects
+            or replica.forward_hooks
+            or replica.backward_hooks
+            or any(map(callable, args))
+        ):
             self._redirect(args)
-        self._states = [*map(dict.copy, shell.states)]
+        self._states = [*map(dict.copy, replica.states)]
 
     def _bind_careless_classes(self) -> None:
         """A class's `forward` may say `model` where it means `self`."""
-        shell = self._shell
-        for kind in shell.kinds:
+        replica = self._replica
+        for kind in replica.kinds:
             forward = getattr(kind, "forward", None)
             if type(forward) is FunctionType and any(
-                id(value) in shell.twins for value in outer_values(forward)
+                id(value) in replica.twins for value in outer_values(forward)
             ):
-                for module, state in zip(shell.modules, shell.states):
+                for module, state in zip(replica.modules, replica.states):
                     if type(module) is kind and "forward" not in state:
                         state["forward"] = MethodType(forward, module)
-                        shell.objects.append((state, "forward"))
+                        replica.objects.append((state, "forward"))
 
     def _redirect(self, args: tuple[Any, ...]) -> None:
-        shell = self._shell
-        places: list[tuple[dict[Any, Any], Any]] = [*shell.objects, *shell.forward_hooks]
+        replica = self._replica
+        places: list[tuple[dict[Any, Any], Any]] = [*replica.objects, *replica.forward_hooks]
         values = [table[key] for table, key in places]
-        containers, contents = _containers(values[: len(shell.objects)])
-        swaps = shell.twins | {key: value.copy() for key, value in containers.items()}
+        containers, contents = _containers(values[: len(replica.objects)])
+        swaps = replica.twins | {key: value.copy() for key, value in containers.items()}
         # Backward hooks are left as they are: in torch too, they run after the weights are back.
-        all_hooks = values[len(shell.objects) :] + shell.backward_hooks
+        all_hooks = values[len(replica.objects) :] + replica.backward_hooks
         roots = chain(values, all_hooks, filter(callable, args), *contents.values())
         references = References(roots, swaps)
         if all_hooks:
             reached = references.reachable(all_hooks)
             self._stores = [value for value in reached if isinstance(value, CONTAINERS)]
-            if shell.lane is not None:
-                hooks.guard_stores(shell.lane, reached)
+            if replica.lane is not None:
+                hooks.guard_stores(replica.lane, reached)
         for key in contents:
             refill(swaps[key], references.redirect_items(containers[key]))
         for (table, name), value in zip(places, values):
@@ -110,20 +115,20 @@ class Attributes:
         """
         self._places = dict.fromkeys(map(id, copies))
         pairs: list[tuple[Any, Any]] = []
-        for place in self._shell.objects:
+        for place in self._replica.objects:
             state, name = place
             state[name] = self._protected(state[name], place, pairs)
         return pairs
 
     def _protected(self, value: Any, place: tuple[State, str], pairs: list[Any]) -> Any:
-        shell, new = self._shell, value
+        replica, new = self._replica, value
         if isinstance(value, Tensor):
             if id(value) not in (made := self._aliases.replacements):
                 options = {"are_the_modules": True, "follow": False, "notes_reads": True}
-                (made[id(value)],) = self._aliases.make([value], [place], shell.label, **options)
+                (made[id(value)],) = self._aliases.make([value], [place], replica.label, **options)
             new = made[id(value)]
         elif isinstance(value, torch.Generator):
-            new = shell.lane.own_generator(value)
+            new = replica.lane.own_generator(value)
         elif type(value) is tuple and not is_table(value):
             parts = [self._protected(part, place, pairs) for part in value]
             new = value if are_same(parts, list(value)) else tuple(parts)
@@ -150,9 +155,9 @@ class Attributes:
         Unless the shell is `whole`, flags and counters may describe what stays behind in it.
         `is_kept` says whether a change to a place or a container is meant for the Module.
         """
-        shell, lane = self._shell, self._shell.lane
+        replica, lane = self._replica, self._replica.lane
         changes = [change for change in self._changes() if is_kept(change.state, change.name)]
-        if changes and not (whole and shell.is_like_its_module()):
+        if changes and not (whole and replica.is_like_its_module()):
             changes = [change for change in changes if type(change.value) not in ATOMS]
         if not (changes or self._copies or self._stores):
             return
@@ -164,7 +169,7 @@ class Attributes:
         if not (changes or refills or self._stores):
             return
         back = {id(new): old for old, new in self._originals}
-        back |= {id(shell.twins[id(module)]): module for module in shell.modules}
+        back |= {id(replica.twins[id(module)]): module for module in replica.modules}
         values = chain((change.value for change in changes), *(items(new) for _, new, _ in refills))
         references = References(values, back)
         if lane is not None:
@@ -172,10 +177,10 @@ class Attributes:
             self._record(changes, refills)
         for module, _, name, value, _ in changes:
             module.__dict__[name] = references.redirect(value)
-        if lane is not None and lane.call.group.spans_job:
+        if lane is not None and lane.call.backend.is_distributed:
             self._stop_metrics_syncing()
         for old, new, before in refills:
-            is_log = type(old) is list and shell.forward_hooks and len(new) > len(before)
+            is_log = type(old) is list and replica.forward_hooks and len(new) > len(before)
             if lane is not None and is_log and all(map(is_, new, before)):
                 hooks.set_aside(lane, old, len(before))
             refill(old, references.redirect_items(new))
@@ -185,7 +190,7 @@ class Attributes:
 
     def _record(self, changes: list[_Change], refills: list[tuple[Any, Any, list[Any]]]) -> None:
         """Tell the call what to undo if it fails, and what to compare between the lanes."""
-        shell, table = self._shell, self._shell.lane.state
+        replica, table = self._replica, self._replica.lane.state
         read = () if self._aliases is None else self._aliases.read
         states = []  # Of each attribute that carries state from call to call, what is new.
         for module, state, name, value, old in changes:
@@ -193,49 +198,49 @@ class Attributes:
             table.published.update(map(id, _tensors_in(value)))
             was_read = any(id(tensor) in read for tensor in _tensors_in(old))
             if was_read or _is_metric_state(module, name):
-                states.append((shell.label(state, name), _tensors_in(value)))
+                states.append((replica.label(state, name), _tensors_in(value)))
         for old, new, before in refills:
             table.undo.setdefault(id(old), functools.partial(refill, old, old.copy()))
             table.published.update(map(id, _tensors_in(new)))
             if place := self._places.get(id(new)):
                 label, had, has = (
-                    shell.label(*place),
+                    replica.label(*place),
                     set(map(id, before)),
                     set(map(id, items(new))),
                 )
                 if not (had - has).isdisjoint(read) or _is_metric_state(label.owner, label.key):
                     states.append((label, [x for x in _tensors_in(new) if id(x) not in had]))
-        for label, tensors in states if len(table.group.devices) > 1 else ():
+        for label, tensors in states if len(table.backend.devices) > 1 else ():
             of_metric = _is_metric_state(label.owner, label.key)
             if tensors:
                 # In a job a metric may be adding up the processes' states by itself.
-                raises = of_metric and not table.group.spans_job
+                raises = of_metric and not table.backend.is_distributed
                 table.compare_later(
-                    shell.lane, label, tensors, "conflicts" if raises else "accumulates"
+                    replica.lane, label, tensors, "conflicts" if raises else "accumulates"
                 )
 
     def _stop_metrics_syncing(self) -> None:
         """A metric that had all rows has the whole state, which `compute` must not add up again."""
-        table = self._shell.lane.state
-        for module in self._shell.modules:
+        table = self._replica.lane.state
+        for module in self._replica.modules:
             if is_metric(module) and had_all_rows(module):
                 for name in "sync_on_compute", "_to_sync":
                     table.note_assignment(module.__dict__, name, (id(module), name))
                     module.__dict__[name] = False
 
     def _changes(self) -> list[_Change]:
-        shell = self._shell
+        replica = self._replica
         # `get_referents` is the quickest way to list the values of many dicts.
-        now, then = gc.get_referents(*shell.states), gc.get_referents(*self._states)
+        now, then = gc.get_referents(*replica.states), gc.get_referents(*self._states)
         if are_same(now, then):
             return []
         return [
             _Change(module, state, name, value, before.get(name))
-            for module, state, before in zip(shell.modules, shell.states, self._states)
+            for module, state, before in zip(replica.modules, replica.states, self._states)
             for name, value in state.items()
             if before.get(name, before) is not value
             and name not in hooks.TABLES
-            and (id(state), name) not in shell.weights
+            and (id(state), name) not in replica.weights
         ]
 
 

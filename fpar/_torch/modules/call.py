@@ -18,7 +18,7 @@ from fpar._torch.modules import hooks, intercept, traced
 from fpar._torch.modules.attributes import Attributes
 from fpar._torch.modules.forward_changes import ForwardChanges
 from fpar._torch.modules.labels import ORIGINAL
-from fpar._torch.modules.shell import Shell
+from fpar._torch.modules.replica import Replica
 from fpar._torch.modules.weights import Weights
 
 _installing = threading.Lock()
@@ -57,10 +57,10 @@ def _functional_call(
     if here.lane is None or isinstance(module, _REFUSED):
         return _torchs_call(module, given, args, kwargs, tie_weights=tie_weights, strict=strict)
     args = () if args is None else args if isinstance(args, tuple) else (args,)
-    return call_on_shell(module, given, "forward", args, kwargs or {}, tie_weights, strict)
+    return call_on_replica(module, given, "forward", args, kwargs or {}, tie_weights, strict)
 
 
-def call_on_shell(
+def call_on_replica(
     module: nn.Module,
     given: dict[str, Any],
     method: str | Callable[..., Any],
@@ -73,28 +73,28 @@ def call_on_shell(
     lane = here.lane
     if torch.compiler.is_dynamo_compiling():
         # The compiler only pretends to swap the tensors, so it needs no shell.
-        if method == "forward" and traced.needs_no_shell(module, given, lane):
+        if method == "forward" and traced.needs_no_replica(module, given, lane):
             return traced.call(module, given, args, kwargs, tie_weights, strict, lane is not None)
         torch._dynamo.graph_break("fpar gives each lane its own buffers and hooks")
     compiler = eval_frame.set_eval_frame(None)
     aliases = changes = None
     try:
-        shell = Shell(module, lane)
+        replica = Replica(module, lane)
         if lane is not None:
-            if method != "forward" or not shell.is_stock() or lane.state.has_written_weights:
+            if method != "forward" or not replica.is_stock() or lane.state.has_written_weights:
                 aliases = lane.open_aliases()
             if ORIGINAL not in vars(module):  # Otherwise it is a lane's own replica.
-                lane.state.note_call(lane, shell.settings)
+                lane.state.note_call(lane, replica.settings)
         if (observe := observer.get()) is not None:
             observe(module)
-        weights = Weights(shell, given, aliases)
+        weights = Weights(replica, given, aliases)
         weights.place(module, tie_weights, strict)
-        attributes = Attributes(shell, (*args, *kwargs.values()), aliases)
+        attributes = Attributes(replica, (*args, *kwargs.values()), aliases)
         if values := attributes.args:
             args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :]))
-        run: Any = shell.root
+        run: Any = replica.root
         if not isinstance(method, str):
-            changes = ForwardChanges(shell, attributes.containers(), method)
+            changes = ForwardChanges(replica, attributes.containers(), method)
             run = functools.partial(method, run)
         elif method != "forward":
             run = intercept.method(run, method)
@@ -136,4 +136,4 @@ def _never_compile(function: Any) -> None:
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
-_never_compile(call_on_shell)
+_never_compile(call_on_replica)

@@ -24,22 +24,22 @@ _running: ContextVar[tuple[ForwardChanges, ...]] = ContextVar("fpar_replicas", d
 class ForwardChanges:
     """The places in a shell whose changes are state, and not the work of the function `fn`."""
 
-    def __init__(self, shell: Any, containers: list[Any], fn: Callable[..., Any]) -> None:
-        self._states, self._containers = shell.states, containers
-        self._tables = [*shell.states, *shell.tables]
-        self._twins = set(map(id, shell.states))
+    def __init__(self, replica: Any, containers: list[Any], fn: Callable[..., Any]) -> None:
+        self._states, self._containers = replica.states, containers
+        self._tables = [*replica.states, *replica.tables]
+        self._twins = set(map(id, replica.states))
         self._changed: set[tuple[int, Any]] = set()
         code = getattr(fn, "__code__", None)
         self._fns_own = assigned_attributes(code) if code else frozenset()
         self._buffers = [
-            (state["_buffers"], state["_buffers"].copy()) for *_, state in shell.buffered
+            (state["_buffers"], state["_buffers"].copy()) for *_, state in replica.buffered
         ]
-        self._metrics = [s for m, s in zip(shell.modules, shell.states) if is_metric(m)]
+        self._metrics = [s for m, s in zip(replica.modules, replica.states) if is_metric(m)]
         self._outermost: nn.Module | None = None  # The Module whose call is being watched.
         # Outside lanes the replica holds the caller's own tensors, and `fn` may freeze them.
-        tensors = () if shell.lane else (t.get(key) for t, key, _ in shell.slots.values())
+        tensors = () if replica.lane else (t.get(key) for t, key, _ in replica.slots.values())
         self._flags = [(t, t.requires_grad) for t in tensors if t is not None]
-        for state in shell.states:
+        for state in replica.states:
             before = state["_forward_pre_hooks"].items()
             state["_forward_pre_hooks"] = OrderedDict([(_KEY, _on_call), *before])
             state["_forward_hooks"] = OrderedDict(

@@ -11,7 +11,7 @@ from torch.nn.utils import stateless
 from fpar._torch.modules import intercept
 
 
-def needs_no_shell(module: nn.Module, given: dict[str, Any], lane: Any) -> bool:
+def needs_no_replica(module: nn.Module, given: dict[str, Any], lane: Any) -> bool:
     """Whether lanes may share `module` itself: it has no hooks or statistics, and need not move."""
     if lane is None:
         return True

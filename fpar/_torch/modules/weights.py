@@ -14,7 +14,7 @@ from torch.nn.utils import stateless
 from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 
 from fpar._torch.modules.labels import Label
-from fpar._torch.modules.shell import Shell, Slot, State
+from fpar._torch.modules.replica import Replica, Slot, State
 from fpar._torch.transforms import is_differentiated
 
 _LAZY = frozenset({UninitializedParameter, UninitializedBuffer})
@@ -26,8 +26,13 @@ _Place = tuple[State, str]
 class Weights:
     """The tensors of one call. `aliases` protects the weights, if the call could write them."""
 
-    def __init__(self, shell: Shell, given: dict[str, Any], aliases: Any) -> None:
-        self._shell, self._given, self._lane, self._aliases = shell, given, shell.lane, aliases
+    def __init__(self, replica: Replica, given: dict[str, Any], aliases: Any) -> None:
+        self._replica, self._given, self._lane, self._aliases = (
+            replica,
+            given,
+            replica.lane,
+            aliases,
+        )
         self._buffers: list[tuple[Label, State, Any]] = []  # With what the call found in each.
         self._places: list[_Place] = []  # Of the other tensors.
         self._weights: list[Tensor] = []  # What the call found in those.
@@ -35,7 +40,7 @@ class Weights:
 
     def place(self, module: nn.Module, tie: bool, strict: bool) -> None:
         """Fill the shell as `functional_call` would fill `module`, with torch's errors."""
-        slots, given = self._shell.slots, self._given
+        slots, given = self._replica.slots, self._given
         if not _USUAL.issuperset(map(type, given.values())):
             _check(given)
         tied: dict[int, Any] = {}
@@ -59,7 +64,7 @@ class Weights:
                         left[name] = slot
         if strict and (others or left):
             with stateless._reparametrize_module(
-                Shell(module, None).root, dict(given), tie, strict
+                Replica(module, None).root, dict(given), tie, strict
             ):
                 pass  # Raises.
         if left and not _LAZY.isdisjoint([type(own) for _, _, own in left.values()]):
@@ -69,17 +74,17 @@ class Weights:
         self._own = {id(own) for _, _, own in left.values()}
         self._localise()
         self._placed = [(slot := slots[name])[0].get(slot[1]) for name in given]
-        self._size = sum(map(len, self._shell.tables))
+        self._size = sum(map(len, self._replica.tables))
 
     def _place_by_path(self, name: str) -> Slot:
         """Set a plain attribute, a parameter that is None, or a name that the Module lacks."""
-        if name.startswith(tuple(self._shell.scripted)):
+        if name.startswith(tuple(self._replica.scripted)):
             raise RuntimeError(
                 f"functional_call: {name} is in a ScriptModule, whose tensors cannot be "
                 "replaced for one call alone. Use the eager Module or torch.compile."
             )
         path, _, key = name.rpartition(".")
-        accessor = NamedMemberAccessor(self._shell.root)
+        accessor = NamedMemberAccessor(self._replica.root)
         owner = accessor.get_submodule(path)
         if isinstance(getattr(type(owner), key, None), property):
             raise ValueError(
@@ -88,18 +93,18 @@ class Weights:
             )
         accessor.swap_tensor(name, self._given[name], allow_missing=True)
         table = next((t for t in (owner._parameters, owner._buffers) if key in t), vars(owner))
-        self._shell.weights.add((id(table), key))
+        self._replica.weights.add((id(table), key))
         return table, key, None
 
     def _localise(self) -> None:
         """Give the lane its own copies of the buffers, and aliases of all other tensors."""
-        shell = self._shell
+        replica = self._replica
         self._buffers = [
             (Label("buffer", module, prefix, key), state["_buffers"], tensor)
-            for module, prefix, state in shell.buffered
+            for module, prefix, state in replica.buffered
             for key, tensor in state["_buffers"].items()
         ]
-        places = [(t, key) for t, key, _ in shell.slots.values() if t.get(key) is not None]
+        places = [(t, key) for t, key, _ in replica.slots.values() if t.get(key) is not None]
         if self._buffers:
             tables = {id(table) for _, table, _ in self._buffers}
             places = [place for place in places if id(place[0]) not in tables]
@@ -136,7 +141,7 @@ class Weights:
             table[key] = moved
 
     def _make_aliases(self, places: list[_Place]) -> None:
-        own, attributes = self._own, self._shell.attributes
+        own, attributes = self._own, self._replica.attributes
         given = [place for place in places if id(place[0][place[1]]) not in own] if own else places
         if own:
             left = [place for place in places if id(place[0][place[1]]) in own]
@@ -155,7 +160,7 @@ class Weights:
         for key in made.keys() & new.keys() if made else ():
             del new[key]
         if firsts := list(new.values()):
-            aliases = self._aliases.make(_values(firsts), firsts, self._shell.label, **options)
+            aliases = self._aliases.make(_values(firsts), firsts, self._replica.label, **options)
             made.update(zip(new, aliases))
         for (table, name), key in zip(places, keys):
             table[name] = made[key]
@@ -170,7 +175,7 @@ class Weights:
             is_whole: Whether this Module got the rows of all lanes, so that they all did the same.
         """
         buffers = self._buffers
-        if sum(map(len, self._shell.tables)) != self._size:
+        if sum(map(len, self._replica.tables)) != self._size:
             buffers = buffers + self._new_buffers(is_kept)
         whole, held = True, {id(old) for _, _, old in buffers}
         for label, table, old in buffers:
@@ -181,8 +186,8 @@ class Weights:
                 whole &= self._assign_buffer(label, old, new, is_whole)
         for (table, key), old in zip(self._places, self._weights):
             if (new := table.get(key)) is not old and is_kept(table, key):
-                self._assign_parameter(self._shell.label(table, key), old, new)
-        slots = self._shell.slots
+                self._assign_parameter(self._replica.label(table, key), old, new)
+        slots = self._replica.slots
         now = [(slot := slots[name])[0].get(slot[1]) for name in self._given]
         if not all(map(is_, now, self._placed)):
             changes = zip(list(self._given), now, self._placed)
@@ -195,7 +200,7 @@ class Weights:
         if lane is not None:
             # All lanes may have this same dict. It must end with the tensors that get their mean.
             kinds = {
-                name: self._shell.label(*self._shell.slots[name][:2]).kind for name in assigned
+                name: self._replica.label(*self._replica.slots[name][:2]).kind for name in assigned
             }
             merged = {name: given[name] for name, kind in kinds.items() if kind != "attribute"}
             lane.take_turns()
@@ -204,12 +209,12 @@ class Weights:
 
     def _new_buffers(self, is_kept: Callable[[State, str], bool]) -> list[tuple[Label, State, Any]]:
         """The buffers that the call registered. A parameter that it registered is an error."""
-        shell, found = self._shell, []
-        known = {(id(table), key) for table, key, _ in shell.slots.values()}
+        replica, found = self._replica, []
+        known = {(id(table), key) for table, key, _ in replica.slots.values()}
         known |= {(id(table), label.key) for label, table, _ in self._buffers}
-        twins = set(map(id, shell.states))
-        for prefix, twin in shell.root.named_modules():
-            if prefix and f"{prefix}.".startswith(tuple(shell.scripted)):
+        twins = set(map(id, replica.states))
+        for prefix, twin in replica.root.named_modules():
+            if prefix and f"{prefix}.".startswith(tuple(replica.scripted)):
                 continue
             made_here = id(vars(twin)) not in twins
             for key, _ in twin.named_parameters(recurse=False):
@@ -222,7 +227,7 @@ class Weights:
                     )
             for key in () if made_here else twin._buffers:
                 if (id(twin._buffers), key) not in known:
-                    found.append((shell.label(twin._buffers, key), twin._buffers, _ABSENT))
+                    found.append((replica.label(twin._buffers, key), twin._buffers, _ABSENT))
         return found
 
     def _assign_buffer(

@@ -10,7 +10,7 @@ from torch import nn
 from torch.func import grad, grad_and_value
 
 import fpar
-from fpar.distributed._buckets import bucket_bytes
+from fpar.distributed._reducer import bucket_bytes
 from tests.helpers import randn, same
 
 WIDE = int((bucket_bytes(3) / 8) ** 0.5) + 1

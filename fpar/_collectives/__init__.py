@@ -1,0 +1,1 @@
+"""The functions with which lanes communicate from inside a map."""

@@ -1,0 +1,288 @@
+"""What lanes can do together, inside a running function.
+
+All of it rests on two linear operations, a sum and an exchange, whose derivatives are known.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpar._collectives.axis import running_lane
+from fpar._collectives.operands import Operands
+from fpar._collectives.replay import asks_the_map
+from fpar._comm.backend import Signature
+from fpar._devices.discovery import is_integer
+from fpar._devices.streams import current
+from fpar._devices.transfer import add, mute
+from fpar._lanes.lane import Lane
+from fpar._partition.weights import as_weight, normalized_weights
+from fpar._torch.linear import Columns, Linear, apply
+from fpar._trees import rows
+from fpar._trees.reductions import check_op, combine, mean_from_sum, summable, widened
+
+_WIDE = (torch.float32, torch.float64, torch.bfloat16)
+
+
+@asks_the_map
+def psum(tree: Any, axis_name: Hashable = None) -> Any:
+    """The sum over lanes, with the same bits in each. Its backward is `psum`.
+
+    >>> fpar.pmap(fpar.psum, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
+    tensor([6, 6, 6])
+    """
+    if _is_bare(tree):
+        return _sum_bare(running_lane("psum", axis_name, True), "psum", tree)
+    return _reduce(Operands("psum", tree, axis_name), "sum")
+
+
+@asks_the_map
+def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | None = None) -> Any:
+    """The mean over lanes.
+
+    >>> whole = lambda x: fpar.pmean(x.mean(), weight=len(x))
+    >>> fpar.spmd(whole, devices=["cpu", "cpu"])(torch.tensor([0.0, 0.0, 3.0]))
+    tensor([1., 1.])
+
+    Args:
+        tree: Tensors and numbers.
+        axis_name: If given, it must be the running map's.
+        weight: This lane's weight, a constant; by default all count alike. A lane of weight 0
+            adds nothing, even if its value is NaN.
+    """
+    if weight is None and _is_bare(tree):
+        lane = running_lane("pmean", axis_name, True)
+        return _sum_bare(lane, "pmean", tree) / len(lane.call.backend.devices)
+    if weight is None:
+        return _reduce(Operands("pmean", tree, axis_name), "mean")
+    operands = Operands("pmean", tree, axis_name, "weight=...")
+    weights = operands.share(as_weight(weight, "pmean", operands.lane.index))
+    parts = normalized_weights(weights, operands.lane.call.rows, [1] * operands.size)
+    part = parts[operands.lane.index]
+    terms = [t * part for t in (operands.tensors if part else mute(operands.tensors))]
+    mean = lambda values: sum(part * value for part, value in zip(parts, values) if part)
+    return operands.result(operands.sum(terms), mean)
+
+
+@asks_the_map
+def pmax(tree: Any, axis_name: Hashable = None) -> Any:
+    """The largest over lanes, element by element. Lanes that tie share the gradient."""
+    return _reduce(Operands("pmax", tree, axis_name), "max")
+
+
+@asks_the_map
+def pmin(tree: Any, axis_name: Hashable = None) -> Any:
+    """The smallest over lanes, element by element. Lanes that tie share the gradient."""
+    return _reduce(Operands("pmin", tree, axis_name), "min")
+
+
+@asks_the_map
+def all_reduce(tree: Any, axis_name: Hashable = None, *, op: str = "sum") -> Any:
+    """Any of `reduce`'s operations over lanes, with the result in each.
+
+    >>> xor = lambda x: fpar.all_reduce(x, op="xor")
+    >>> fpar.pmap(xor, devices=["cpu", "cpu"])(torch.tensor([6, 3]))
+    tensor([5, 5])
+    """
+    check_op(op, "all_reduce")
+    return _reduce(Operands("all_reduce", tree, axis_name, f"op={op!r}"), op)
+
+
+@asks_the_map
+def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False) -> Any:
+    """Every lane's tensors, in every lane. Its backward is `psum_scatter`.
+
+    >>> whole = lambda x: fpar.all_gather(x, tiled=True)
+    >>> fpar.spmd(whole, devices=["cpu", "cpu"], out_dims="stack")(torch.arange(3))
+    tensor([[0, 1, 2],
+            [0, 1, 2]])
+
+    Args:
+        tree: Tensors and numbers.
+        axis_name: If given, it must be the running map's.
+        dim: Where to stack them.
+        tiled: Concatenate along `dim` instead, on which lanes may differ in length.
+    """
+    options = f"dim={dim}, tiled={bool(tiled)}"
+    operands = Operands("all_gather", tree, axis_name, options, plain="convert")
+    operands.check_dim("dim", dim, extra=0 if tiled else 1, uneven=tiled)
+    arrived = operands.exchange([operands.tensors] * operands.size)
+    return operands.result([_assemble(parts, dim, tiled) for parts in zip(*arrived)])
+
+
+@asks_the_map
+def psum_scatter(
+    tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False
+) -> Any:
+    """This lane's part of the sum over lanes. Its backward is `all_gather`.
+
+    >>> part = lambda: fpar.psum_scatter(torch.arange(3), tiled=True)
+    >>> list(fpar.parallel_apply(part, devices=["cpu", "cpu"]))
+    [tensor([0, 2]), tensor([4])]
+
+    Args:
+        tree: Tensors.
+        axis_name: If given, it must be the running map's.
+        dim: The dimension with one entry for each lane, which is removed.
+        tiled: Split `dim` into `scatter`'s balanced pieces instead.
+    """
+    options = f"dim={dim}, tiled={bool(tiled)}"
+    operands = Operands("psum_scatter", tree, axis_name, options, plain="convert")
+    operands.check_dim("dim", dim, one_each=not tiled)
+    arrived = operands.exchange(_divide(map(summable, operands.tensors), dim, tiled, operands.size))
+    return operands.result([functools.reduce(add, parts) for parts in zip(*arrived)])
+
+
+@asks_the_map
+def all_to_all(
+    tree: Any, axis_name: Hashable = None, *, split_dim: int, concat_dim: int, tiled: bool = False
+) -> Any:
+    """Send part *j* to lane *j*, and join what arrives. Its backward swaps the two dimensions.
+
+    >>> transpose = lambda row: fpar.all_to_all(row, split_dim=0, concat_dim=0)
+    >>> fpar.pmap(transpose, devices=["cpu", "cpu"])(torch.tensor([[1, 2], [3, 4]]))
+    tensor([[1, 3],
+            [2, 4]])
+
+    Args:
+        tree: Tensors.
+        axis_name: If given, it must be the running map's.
+        split_dim: The dimension with one entry for each lane, which is removed.
+        concat_dim: Where the parts that arrive are stacked.
+        tiled: Split into balanced pieces and concatenate instead. Lanes may then differ in length
+            along `concat_dim`.
+    """
+    options = f"split_dim={split_dim}, concat_dim={concat_dim}, tiled={bool(tiled)}"
+    operands = Operands("all_to_all", tree, axis_name, options, plain="convert")
+    operands.check_dim("split_dim", split_dim, one_each=not tiled)
+    operands.check_dim("concat_dim", concat_dim, uneven=tiled)
+    arrived = operands.exchange(_divide(operands.tensors, split_dim, tiled, operands.size))
+    return operands.result([_assemble(parts, concat_dim, tiled) for parts in zip(*arrived)])
+
+
+@asks_the_map
+def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int, int]]) -> Any:
+    """What another lane sends here, or zeros if none does. Its backward is the reverse route.
+
+    >>> shift = lambda x: fpar.ppermute(x, perm=[(0, 1), (1, 2)])
+    >>> fpar.pmap(shift, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
+    tensor([0, 1, 2])
+
+    Args:
+        tree: Tensors and numbers.
+        axis_name: If given, it must be the running map's.
+        perm: Pairs of source and destination lanes. No lane may be either one twice.
+    """
+    size = len(running_lane("ppermute", axis_name).call.backend.devices)
+    try:
+        pairs = sorted((operator.index(source), operator.index(to)) for source, to in perm)
+    except (TypeError, ValueError):
+        raise TypeError(f"ppermute: perm must be pairs of ints, not {perm!r:.80}.") from None
+    for lanes in zip(*pairs):
+        if len(set(lanes)) < len(lanes) or not 0 <= min(lanes) <= max(lanes) < size:
+            raise ValueError(
+                f"ppermute: perm is {pairs}. Each lane, from 0 to {size - 1}, may be a source at "
+                "most once and a destination at most once."
+            )
+    operands = Operands("ppermute", tree, axis_name, f"perm={pairs}", plain="convert")
+    me = operands.lane.index
+    to = [destination for source, destination in pairs if source == me]
+    senders = [source for source, destination in pairs if destination == me]
+    arrived = _send(operands, to, senders)[0]
+    return operands.result(arrived if senders or not arrived else apply(_Zero(), [arrived])[0])
+
+
+@asks_the_map
+def pbroadcast(tree: Any, axis_name: Hashable = None, *, source: int = 0) -> Any:
+    """The tree of lane `source`, in every lane. Its backward sums the gradients into that lane.
+
+    >>> last = lambda x: fpar.pbroadcast(x, source=2)
+    >>> fpar.pmap(last, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
+    tensor([3, 3, 3])
+    """
+    operands = Operands("pbroadcast", tree, axis_name, f"source={source}", plain="carry")
+    if not is_integer(source) or not 0 <= source < operands.size:
+        error = ValueError if is_integer(source) else TypeError
+        raise error(f"pbroadcast: source is {source!r}. Use a lane from 0 to {operands.size - 1}.")
+    return operands.result(_broadcast(operands, source), operator.itemgetter(source))
+
+
+@asks_the_map
+def barrier(axis_name: Hashable = None) -> None:
+    """Wait until every lane is here, and has finished the work that it gave its device."""
+    lane = running_lane("barrier", axis_name, collective=True)
+    for stream in {lane.place.stream, current(lane.device).stream}:
+        if stream is not None:
+            stream.synchronize()
+    lane.call.peers.share(lane, Signature("barrier"), None)
+
+
+def _is_bare(tree: Any) -> bool:
+    """Whether this is the usual operand, with nothing to open, widen or count."""
+    return type(tree) is Tensor and tree.dtype in _WIDE and tree.layout is torch.strided
+
+
+def _sum_bare(lane: Lane, action: str, tensor: Tensor) -> Tensor:
+    signature = Signature(
+        action, (("tree", tensor.dtype, tensor.shape),)
+    )  # As `Operands` would say.
+    return lane.call.peers.sum(lane, signature, [tensor])[0]
+
+
+def _reduce(operands: Operands, op: str) -> Any:
+    tensors, size = operands.tensors, operands.size
+    if op == "sum":
+        return operands.result(operands.sum(list(map(summable, tensors))), sum)
+    if op == "mean":
+        sums = operands.sum(list(map(widened, tensors)))
+        means = [mean_from_sum(total, size, like) for total, like in zip(sums, tensors)]
+        return operands.result(means, lambda values: sum(values) / size)
+    numbers = lambda values: combine(op, values, f"{operands.caller}: a leaf")
+    reduced = lambda arrived: list(map(combine, repeat(op), zip(*arrived), operands.names()))
+    if op == "prod":  # Its gradient depends on the factors, which each lane's backward must reach.
+        return operands.result(reduced(operands.exchange([tensors] * size)), numbers)
+    # Lane 0 reduces for all, so the work grows with the lanes and not with their square.
+    operands.tensors = reduced(_send(operands, [0], [] if operands.lane.index else range(size)))
+    return operands.result(_broadcast(operands, 0), numbers)
+
+
+def _broadcast(operands: Operands, source: int) -> list[Tensor]:
+    everyone = range(operands.size) if operands.lane.index == source else []
+    return _send(operands, everyone, [source])[0]
+
+
+def _send(operands: Operands, to: Sequence[int], senders: Sequence[int]) -> list[list[Tensor]]:
+    if not (to and senders):  # It sends to itself, so as to take part in backward with the rest.
+        to, senders = [*to, operands.lane.index], [*senders, operands.lane.index]
+    return operands.exchange([operands.tensors] * len(to), to, senders)
+
+
+class _Zero(Linear):
+    """Zeros that stay in the graph at every order, so that the lane comes to every backward."""
+
+    def run(self, columns: Columns) -> Columns:
+        return [list(map(torch.zeros_like, columns[0]))]
+
+    def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
+        return [[grad if grad is None else apply(self, [[grad]])[0][0] for grad in grads[0]]]
+
+
+def _divide(tensors: Iterable[Tensor], dim: int, tiled: bool, count: int) -> list[list[Tensor]]:
+    """A column for each lane."""
+    parts = [
+        rows.cut(tensor, dim, rows.balanced(tensor.shape[dim], count))
+        if tiled
+        else tensor.unbind(dim)
+        for tensor in tensors
+    ]
+    return [[leaf[lane] for leaf in parts] for lane in range(count)]
+
+
+def _assemble(parts: Sequence[Tensor], dim: int, tiled: bool) -> Tensor:
+    return rows.concatenate(parts, dim) if tiled else torch.stack(list(parts), dim)

@@ -1,0 +1,1 @@
+"""What a back end supplies, and the collective primitives with their derivative rules."""

@@ -1,0 +1,1 @@
+"""Devices and their streams, and the copies and sums that take tensors between them."""

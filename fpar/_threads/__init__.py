@@ -1,0 +1,1 @@
+"""The back end whose lanes are threads of this process."""

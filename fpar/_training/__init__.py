@@ -1,0 +1,1 @@
+"""The training step, `grad_and_value`."""

@@ -1,0 +1,185 @@
+"""Move plain tensors between the lanes of one call. Autograd is no concern here."""
+
+from __future__ import annotations
+
+import base64
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fpar._comm.backend import Signature
+from fpar._devices.transfer import add
+from fpar.distributed import _messages as messages
+from fpar.distributed._connection import as_tensor
+from fpar.distributed._handshake import Channel
+from fpar.distributed._messages import Message, Spec
+
+# What every back end adds up correctly.
+REDUCIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+# Up to this many bytes from all lanes, each process adds for itself: that is one step, where a ring
+# takes two for each process.
+_DIRECT_BYTES = 1 << 20
+_INLINE_BYTES = 512
+
+
+class Transport:
+    """The processes of a channel, as lanes. Process `ranks[i]` runs lane i.
+
+    Any other process is a *shadow*: it repeats lane 0's work and receives what that lane does, but
+    what it would send is dropped. So it finds the same buffers and builds the same graph.
+    """
+
+    def __init__(self, channel: Channel, ranks: Sequence[int]) -> None:
+        self.channel, self.connection, self.ranks = channel, channel.connection, ranks
+        self.lane_of = [0] * self.connection.size
+        for lane, rank in enumerate(ranks):
+            self.lane_of[rank] = lane
+        self.lane = self.lane_of[self.connection.rank]
+        self.is_idle = ranks[self.lane] != self.connection.rank
+
+    def share(self, signature: Signature, value: Any) -> list[Any]:
+        """Every lane's JSON value."""
+        values = self.channel.tell(signature, value)
+        return [values[rank] for rank in self.ranks]
+
+    def any(self, signature: Signature, flags: Sequence[bool]) -> list[bool]:
+        """The flags that are set in any process."""
+        return _either(self.channel.tell(signature, _bits(flags)))
+
+    def exchange(
+        self, signature: Signature, outgoing: Mapping[int, list[Tensor]], flags: Sequence[bool] = ()
+    ) -> tuple[list[list[Tensor] | None], list[bool]]:
+        """Send `outgoing[i]` to lane i. Returns what each lane sent here, and `any` of `flags`."""
+        made = {id(column): Message(column) for column in _distinct(outgoing.values())}
+        sent = [
+            made[id(outgoing[lane])] if lane in outgoing and not self.is_idle else None
+            for lane in self.lane_of
+        ]
+        bits = _bits(flags)
+        notes = self.channel.tell_each(signature, [[bits, m and m.specs] for m in sent])
+        specs = [note[1] for note in notes]
+        arrived = self._transfer(sent, [spec or [] for spec in specs])
+        columns = [
+            None if specs[rank] is None else [tensor.clone() for tensor in arrived[rank]]
+            for rank in self.ranks
+        ]
+        return columns, _either([note[0] for note in notes])
+
+    def sum(
+        self, signature: Signature, tensors: list[Tensor], flags: Sequence[bool] = ()
+    ) -> tuple[list[Tensor], list[bool]]:
+        """The sums over lanes, with the same bits in every process, and `any` of `flags`."""
+        terms = [(f"term {i}", t.dtype, t.shape) for i, t in enumerate(tensors)]
+        signature = Signature(signature.action, (*signature.leaves, *terms))
+        message = Message(tensors)
+        notes = self.channel.tell(signature, [_bits(flags), message.specs, self._inline(message)])
+        _, specs, inline = zip(*(notes[rank] for rank in self.ranks))
+        if None in inline:
+            sums = self._sum(tensors, specs)
+        else:
+            buffers = (as_tensor(bytearray(base64.b64decode(text))) for text in inline)
+            sums = list(map(_add_up, zip(*map(messages.read, specs, buffers))))
+        return sums, _either([note[0] for note in notes])
+
+    def broadcast(self, signature: Signature, tensors: list[Tensor]) -> list[Tensor]:
+        """Lane 0's tensors."""
+        message, connection = Message(tensors), self.connection
+        specs = self.share(signature, message.specs if self.lane == 0 else None)[0]
+        with connection.committed():
+            buffer = self._buffer(messages.size(specs))
+            if connection.rank == self.ranks[0]:
+                message.write(buffer)
+            if len(buffer):
+                self._run(dist.broadcast, buffer, self.ranks[0])
+        return [tensor.clone() for tensor in messages.read(specs, buffer)]
+
+    def _inline(self, message: Message) -> str | None:
+        """The message as text, if it is on the host and small enough to go in the header."""
+        size = messages.size(message.specs)
+        if self.connection.device.type != "cpu" or not 0 < size <= _INLINE_BYTES:
+            return None
+        data = bytearray(size)
+        message.write(as_tensor(data))
+        return base64.b64encode(data).decode()
+
+    def _sum(self, tensors: list[Tensor], specs: Sequence[list[Spec]]) -> list[Tensor]:
+        sums: dict[int, Tensor] = {}
+        with self.connection.committed():
+            for positions in self._large(tensors, specs):
+                sums.update(zip(positions, self._all_reduce([tensors[i] for i in positions])))
+            if not (rest := [i for i in range(len(tensors)) if i not in sums]):
+                return [sums[i] for i in range(len(tensors))]
+            message = None if self.is_idle else Message([tensors[i] for i in rest])
+            expected: list[list[Spec]] = [[] for _ in self.lane_of]
+            for rank, own in zip(self.ranks, specs):
+                expected[rank] = [own[i] for i in rest]
+            arrived = self._transfer([message] * len(expected), expected)
+        sums.update(zip(rest, map(_add_up, zip(*(arrived[rank] for rank in self.ranks)))))
+        return [sums[i] for i in range(len(tensors))]
+
+    def _large(self, tensors: list[Tensor], specs: Sequence[list[Spec]]) -> list[list[int]]:
+        """For each dtype that has enough of them, the tensors that are dense in every lane."""
+        alike: dict[torch.dtype, list[int]] = {}
+        for i, tensor in enumerate(tensors):
+            if tensor.dtype in REDUCIBLE and all(own[i][0] == "strided" for own in specs):
+                alike.setdefault(tensor.dtype, []).append(i)
+        limit = _DIRECT_BYTES // len(specs)
+        return [found for found in alike.values() if sum(tensors[i].nbytes for i in found) > limit]
+
+    def _all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
+        flat = torch.cat([tensor.reshape(-1).to(self.connection.device) for tensor in tensors])
+        self._run(dist.all_reduce, flat.zero_() if self.is_idle else flat)
+        pieces = flat.split([tensor.numel() for tensor in tensors])
+        like = functools.partial(torch.empty_like, device=flat.device)
+        return [
+            like(tensor).copy_(piece.view(tensor.shape)) for tensor, piece in zip(tensors, pieces)
+        ]
+
+    def _transfer(
+        self, sent: Sequence[Message | None], expected: list[list[Spec]]
+    ) -> list[Iterator[Tensor]]:
+        """Send a message to each process, and read one from each."""
+        with self.connection.committed():
+            sizes = [messages.size(message.specs) if message else 0 for message in sent]
+            outbox = self._buffer(sum(sizes))
+            written: dict[Message, Tensor] = {}
+            for message, part in zip(sent, outbox.split(sizes)):
+                if message in written:
+                    part.copy_(written[message])
+                elif message is not None:
+                    message.write(written.setdefault(message, part))
+            arriving = list(map(messages.size, expected))
+            inbox = self._buffer(sum(arriving))
+            self._run(dist.all_to_all_single, inbox, outbox, arriving, sizes)
+        return list(map(messages.read, expected, inbox.split(arriving)))
+
+    def _buffer(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.connection.device)
+
+    def _run(self, operation: Any, *args: Any) -> None:
+        connection = self.connection
+        connection.finish(
+            connection.start(operation, *args, group=connection.data), self.channel.caller
+        )
+
+
+def _add_up(parts: Sequence[Tensor]) -> Tensor:
+    # An empty sparse tensor stands for zero, and may have other sparse dimensions than the rest.
+    parts = [part for part in parts if not part.is_sparse or len(part.values())] or parts[:1]
+    return functools.reduce(add, parts) if len(parts) > 1 else parts[0].clone()
+
+
+def _distinct(columns: Iterable[list[Tensor]]) -> Iterable[list[Tensor]]:
+    return {id(column): column for column in columns}.values()
+
+
+def _bits(flags: Sequence[bool]) -> str:
+    return "".join(["01"[flag] for flag in flags])
+
+
+def _either(bits: Sequence[str]) -> list[bool]:
+    return ["1" in position for position in zip(*bits)]
