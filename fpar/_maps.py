@@ -67,8 +67,8 @@ def parallel_apply(
         functions: Any = fn if each else [fn] * len(backend.devices)
         if len(functions) != len(backend.devices):
             raise ValueError(
-                f"{caller}: there are {len(functions)} functions for {len(backend.devices)} devices. "
-                "Pass one function, or one for each device."
+                f"{caller}: there are {len(functions)} functions for {len(backend.devices)} "
+                "devices. Pass one function, or one for each device."
             )
         for lane in backend.places:
             check_function(functions[lane], caller, modules=each)

@@ -17,7 +17,7 @@ from torch import Tensor
 from fpar._collectives.axis import running_lane
 from fpar._collectives.operands import Operands
 from fpar._collectives.replay import asks_the_map
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._devices.discovery import is_integer
 from fpar._devices.streams import current
 from fpar._devices.transfer import add, mute

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fpar._collectives.axis import running_lane
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._devices.discovery import is_integer
 from fpar._trees.leaves import holds_tensors, is_array, is_number
 from fpar._trees.structure import flatten

@@ -223,9 +223,9 @@ class Call:
     def known_rows(self, purpose: str) -> list[int]:
         if (rows := self.rows) is None:
             raise ValueError(
-                f"{self.backend.caller}: {purpose} needs each lane's number of rows, but no argument "
-                "is split, and there are no Shards that agree on it. Pass None in in_dims for "
-                "those that are not batch data."
+                f"{self.backend.caller}: {purpose} needs each lane's number of rows, but no "
+                "argument is split, and there are no Shards that agree on it. Pass None in "
+                "in_dims for those that are not batch data."
             )
         return rows
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpar._comm.communicator import Communicator
 from fpar._devices.streams import Place, current
 from fpar._devices.transfer import broadcast
 from fpar._lanes.lock import AWAY, FREE, HOLDING, Turns, take_turn, wait_for_holder
@@ -21,6 +22,7 @@ from fpar._workers.event import SpinEvent
 class Lane:
     """`here.lane`, while the lane runs."""
 
+    communicator: Communicator  # It is set before the lane starts.
     callers_gate: SpinEvent  # Where the caller waits for the lanes.
     collectives = 0
     rows_done = 0  # In earlier micro-batches.
@@ -36,6 +38,12 @@ class Lane:
         self._leaf_list: list[Tensor] = []
         self.had_all_rows: set[int] = set()  # The ids of the Modules that ran under whole_batch.
         self.followed: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+
+    @property
+    def number(self) -> int:
+        """The lane's position in the user's `devices`, some of which may be idle."""
+        active = self.call.active
+        return active[self.index] if active else self.index
 
     def invoke(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Call the user's function."""

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from fpar._comm.backend import Backend, Parts, Peers, Reducer
+from fpar._comm.backend import Backend, Parts, Reducer
+from fpar._comm.communicator import Communicator
 from fpar._devices.discovery import CPU, JobDevices, resolve_devices
 from fpar._devices.streams import CPU_PLACE, Place, check_streams, current, lane_places
 from fpar._devices.transfer import add, broadcast, move, total
@@ -53,7 +54,7 @@ class ThreadBackend(Backend):
     def gather_objects(self, values: dict[int, Any]) -> list[Any]:
         return [values[i] for i in self.places]
 
-    def peers(self) -> Peers:
+    def peers(self) -> Communicator:
         return ThreadPeers(len(self._places))
 
     def gradient_sum(self) -> Reducer:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._devices.streams import Place, current
 from fpar._devices.transfer import are_constants_on_host, broadcast, move, sum_on_host, total
 from fpar._lanes.lane import Lane
@@ -163,8 +163,8 @@ class _Collective(Linear):
             joint = self.lane.call.is_the_callers_graph(tensors)
         if joint and not all(enabled):
             raise RuntimeError(
-                f"{self.signature.action}: grad is enabled in lane {enabled.index(True)}, but not in "
-                f"lane {enabled.index(False)}. Use one mode in all lanes, and detach instead."
+                f"{self.signature.action}: grad is enabled in lane {enabled.index(True)}, but not "
+                f"in lane {enabled.index(False)}. Use one mode in all lanes, and detach instead."
             )
         with torch.set_grad_enabled(joint):
             results = self.combine(arrivals)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._lanes.lane import Lane
 from fpar._lanes.lock import AWAY, FREE, HOLDING
 from fpar._spans import span

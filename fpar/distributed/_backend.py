@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from fpar._comm.backend import Backend, Parts, Peers, Reducer, Signature
+from fpar._comm.backend import Backend, Parts, Reducer
+from fpar._comm.communicator import Communicator, Signature
 from fpar._devices import streams
 from fpar._devices.discovery import JobDevices, Streams
 from fpar._devices.transfer import broadcast, move
@@ -264,7 +265,7 @@ class ProcessBackend(Backend):
     def any_lane_has_state(self, here: bool) -> bool:
         return self._call.peers is not None and self._call.peers.has_state
 
-    def peers(self) -> Peers:
+    def peers(self) -> Communicator:
         self._call.peers = ProcessPeers(self._transport, self._call.ties)
         return self._call.peers
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._lanes.lane import Lane
 from fpar._spans import span
 from fpar._torch.linear import Columns, apply

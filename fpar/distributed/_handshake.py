@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._threads.rendezvous import absence, disagreement
 from fpar._torch.here import here
 from fpar.distributed._codec import loaded_class, qualified_name

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._devices.discovery import CPU, JobDevices, accelerators, devices
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._torch import transforms
 from fpar._torch.context import autocast_off
 from fpar._torch.graph import link

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._devices.transfer import add
 from fpar._lanes.lane import Lane
 from fpar._spans import span

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fpar._comm.backend import Signature
+from fpar._comm.communicator import Signature
 from fpar._devices.transfer import add
 from fpar.distributed import _messages as messages
 from fpar.distributed._connection import as_tensor
