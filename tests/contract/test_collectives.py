@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fpar
-from tests import collectives as by_lists
-from tests.collectives import CASES, stacked
+from tests.collectives import definitions as by_lists
+from tests.collectives.definitions import CASES, stacked
 from tests.helpers import Batch, randn, same
 
 

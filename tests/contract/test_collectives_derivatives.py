@@ -7,7 +7,7 @@ from torch.func import grad, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint
 
 import fpar
-from tests.collectives import CASES, stacked
+from tests.collectives.definitions import CASES, stacked
 from tests.contract.conftest import ON_ACCELERATOR
 from tests.helpers import OUTERMOST, TRANSFORMS, randn, same
 

@@ -3,8 +3,8 @@
 import torch
 
 import fpar
+from tests.display.test_shards import both, reloaded
 from tests.helpers import same
-from tests.test_display import both, reloaded
 
 from . import counted
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests import simulator, test_random
-from tests.test_random import Watch, assert_all_differ, generator_untouched
+from tests import simulator
+from tests.torch_internals import test_random
+from tests.torch_internals.test_random import Watch, assert_all_differ, generator_untouched
 
 CARD = "sim:1"
 assert_private = partial(test_random.assert_private, device=CARD)

@@ -1,6 +1,6 @@
 """Seeded random programs of collectives, with delays and faults.
 
-For the long form: FPAR_STRESS_CALLS=10000 pytest -s tests/test_stress.py
+For the long form: FPAR_STRESS_CALLS=10000 pytest -s tests/collectives/test_stress.py
 """
 
 import gc
@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fpar
-from tests import collectives as by_lists
+from tests.collectives import definitions as by_lists
 from tests.helpers import same
 
 CALLS = int(os.environ.get("FPAR_STRESS_CALLS", "400"))

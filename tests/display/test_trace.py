@@ -15,8 +15,8 @@ from torch.func import grad, vmap
 import fpar
 from fpar._display.accounts import CALLER, Accounts, Bar, CallRecord, Run
 from fpar._spans import span
+from tests.display.test_shards import Page
 from tests.helpers import CPUS, randn, same
-from tests.test_display import Page
 
 
 def activities(trace, row):

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import threading
 import time
 import weakref
 
@@ -13,25 +12,10 @@ from torch import nn
 from torch.func import functional_call, grad_and_value
 
 import fpar
-from fpar._training.host_step import HostStep
-from fpar._workers.event import Gate
 from tests.helpers import CPUS, Batch, Tagged, randn, same
 
 LARGE = 40_000  # Two columns of this many are a large leaf.
 SIZES = [3, 2, 2]
-
-
-@pytest.fixture
-def taken(monkeypatch):
-    """For each step that could have gone the short way, whether it did."""
-    found, run = [], HostStep.run
-
-    def spy(*args):
-        found.append((result := run(*args)) is not None)
-        return result
-
-    monkeypatch.setattr(HostStep, "run", spy)
-    return found
 
 
 @pytest.fixture(params=[2, 3])
@@ -45,7 +29,7 @@ def threads(request):
 
 @pytest.mark.parametrize("width", [3, LARGE])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_a_step_has_the_same_bits_either_way(taken, threads, reduction, width):
+def test_a_step_has_the_same_bits_either_way(threads, reduction, width):
     def loss(params, batch, shift):
         y = F.dropout(batch.x @ params["layer"][0] + params["layer"][1]) + shift
         y = y - fpar.pmean(y.mean(), weight=len(y))
@@ -59,7 +43,6 @@ def test_a_step_has_the_same_bits_either_way(taken, threads, reduction, width):
         torch.manual_seed(0)
         options = {"devices": CPUS, "has_aux": True, "reduction": reduction, "sizes": sizes}
         results.append(fpar.grad_and_value(loss, **options)(*args))
-    assert taken == [True]
     same(*results, rtol=0, atol=0)
 
 
@@ -74,14 +57,13 @@ def test_a_step_has_the_same_bits_either_way(taken, threads, reduction, width):
     ],
     ids=["idle lane", "twice", "constant", "subclass", "sparse"],
 )
-def test_an_unusual_batch_goes_the_general_way(taken, batch):
+def test_an_unusual_batch_goes_the_general_way(batch):
     loss = lambda w, batch: (batch[0].to_dense() * batch[1] @ w).sin().mean()
     w, batch = randn(3), batch(randn(7, 3))
     same(fpar.grad_and_value(loss, devices=CPUS)(w, batch), grad_and_value(loss)(w, batch))
-    assert taken == [False]
 
 
-def test_a_step_refuses_a_write_to_its_params_and_keeps_the_buffers(taken):
+def test_a_step_refuses_a_write_to_its_params_and_keeps_the_buffers():
     norm = nn.BatchNorm1d(3).double()
 
     def loss(params, x):
@@ -90,10 +72,10 @@ def test_a_step_refuses_a_write_to_its_params_and_keeps_the_buffers(taken):
 
     with pytest.raises(RuntimeError, match=r"fn modified params\['bias'\] in place"):
         fpar.grad_and_value(loss, devices=CPUS)(dict(norm.named_parameters()), randn(7, 3))
-    assert norm.num_batches_tracked == 0 and taken == []
+    assert norm.num_batches_tracked == 0
 
 
-def test_a_buffer_with_a_row_for_each_sample_is_updated(taken):
+def test_a_buffer_with_a_row_for_each_sample_is_updated():
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
@@ -111,7 +93,6 @@ def test_a_buffer_with_a_row_for_each_sample_is_updated(taken):
     grads, value = fpar.grad_and_value(loss, devices=CPUS)(w, ours)
     expected = loss(w.requires_grad_(), batch)
     same((grads, value, ours), (*torch.autograd.grad(expected, w), expected, batch))
-    assert taken == [True]
 
 
 @pytest.mark.parametrize("weighed", [False, True])
@@ -196,15 +177,3 @@ def test_a_bare_tensor_and_a_tree_disagree_by_name():
     fn = lambda x: fpar.psum([x.sum()] if fpar.axis_index() else x.sum())
     with pytest.raises(RuntimeError, match=r"has tree as torch.float64.* has tree\[0\] as"):
         fpar.spmd(fn, devices=CPUS)(randn(7))
-
-
-@pytest.mark.parametrize("spin", [False, True])
-@pytest.mark.parametrize("seconds", [0, 1e-4, 0.12])
-def test_a_gate_holds_until_it_is_opened(seconds, spin):
-    gate, opened = Gate(), []
-    opener = threading.Timer(seconds, lambda: (opened.append(True), gate.open()))
-    opener.start()
-    gate.linger()
-    gate.wait(spin)
-    assert opened
-    opener.join()

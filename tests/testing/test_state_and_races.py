@@ -13,7 +13,7 @@ from tests.contract.test_stateful_libraries import Scored, adapted, alternating,
 from tests.helpers import CPUS, randn, same
 from tests.modules import Net
 from tests.state import KINDS, WRITES, Stateful, trainable
-from tests.test_testing import fails
+from tests.testing.test_outputs_and_gradients import fails
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -1,7 +1,7 @@
 """The notebooks run, and what is committed of their outputs is fit to read.
 
 `pytest -m notebooks` executes them. To renew one's outputs, on an idle machine:
-`python -m tests.test_notebooks notebooks/1-tour.ipynb`.
+`python -m tests.project.test_notebooks notebooks/1-tour.ipynb`.
 """
 
 import re
@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from tests.jupyter import kernel_manager
+from tests.pages import ROOT
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 

@@ -107,7 +107,7 @@ def oracle():
         "XLA_FLAGS": "--xla_force_host_platform_device_count=4",
     }
     # As a module, so that this folder's files do not hide those of the standard library.
-    command = [sys.executable, "-m", "tests.test_jax"]
+    command = [sys.executable, "-m", "tests.collectives.test_against_jax"]
     done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=110)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

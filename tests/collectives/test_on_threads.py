@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import fpar
-from tests.collectives import CASES, stacked
+from tests.collectives.definitions import CASES, stacked
 from tests.helpers import CPUS, randn, same
 
 LAYOUTS = [torch.sparse_coo, torch.sparse_csr]

@@ -7,7 +7,6 @@ import io
 import pickle
 import re
 from html.parser import HTMLParser
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,8 +18,9 @@ import fpar
 from fpar import Shards
 from fpar._devices.discovery import JobDevices
 from tests.helpers import CPUS, Batch, same
+from tests.pages import ROOT
 
-STORED = Path(__file__).parent / "stored"
+STORED = ROOT / "tests/stored"
 
 
 class Page(HTMLParser):
