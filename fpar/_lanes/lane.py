@@ -12,6 +12,7 @@ from fpar._comm.communicator import Communicator
 from fpar._devices.streams import Place, current
 from fpar._devices.transfer import broadcast
 from fpar._lanes.lock import AWAY, FREE, HOLDING, Turns, take_turn, wait_for_holder
+from fpar._torch.here import here
 from fpar._torch.modules.intercept import recompiling
 from fpar._torch.modules.labels import Label
 from fpar._torch.transforms import rewrapped, untransformed, unwrapped
@@ -130,3 +131,8 @@ class Lane:
     def finish(self) -> None:
         """Let go of the tensors. A graph may keep the lane alive."""
         self.effect_tokens, self.followed, self.leaves, self._leaf_list = [], {}, {}, []
+
+
+def current_lane() -> Lane | None:
+    """Return the lane that this thread is running, or None outside lanes."""
+    return here.lane  # type: ignore[return-value]  # Only a `Lane` is ever stored there.
