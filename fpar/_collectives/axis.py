@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from fpar._collectives.replay import asks_the_map
-from fpar._lanes.lane import Lane
+from fpar._lanes.lane import Lane, current_lane
 from fpar._torch.graph import backward_id
-from fpar._torch.here import here
 
 
 @asks_the_map
@@ -38,7 +37,7 @@ def row_offset(axis_name: Hashable = None) -> int:
 
 
 def running_lane(caller: str, axis_name: Hashable, collective: bool = False) -> Lane:
-    lane: Lane | None = here.lane
+    lane = current_lane()
     if lane is None and backward_id() >= 0:
         raise RuntimeError(
             f"{caller}: called outside a map, from a backward that runs after the map has "

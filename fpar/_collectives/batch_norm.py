@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fpar._collectives.operands import Operands
 from fpar._collectives.replay import asks_the_map, has_all_rows, replaying
+from fpar._lanes.lane import current_lane
 from fpar._torch import checkpoints, transforms
 from fpar._torch.compiling import eager, never_compiled
 from fpar._torch.here import here
@@ -120,10 +121,10 @@ def _psum(statistics: Any) -> Any:
 
 
 def _update(running: list[Tensor], batch: list[Tensor], momentum: float) -> None:
-    if here.lane is None:
+    if (lane := current_lane()) is None:
         return  # A recomputation after the call, whose buffers have been merged already.
     # Lanes may share them, if they did not come through a Module's shell.
-    running = here.lane.state.copy_buffers(here.lane, running, [LOOSE_STATISTIC] * 2, [False] * 2)
+    running = lane.state.copy_buffers(lane, running, [LOOSE_STATISTIC] * 2, [False] * 2)
     for buffer, value in zip(running, batch):
         value = buffer.detach().to(value.dtype).lerp(value, momentum)
         if transforms.is_batched(value):

@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from fpar._lanes.lane import current_lane
 from fpar._torch import checkpoints
 from fpar._torch.compiling import eager
 from fpar._torch.context import autocast_off, outside_checkpoint
@@ -96,8 +97,8 @@ def _record(answer: Any) -> None:
     if not (recomputations := checkpoints.recomputations()):
         return
     kept = tree_map(_snapshot, answer)
-    nesting, lane = 0, here.lane
-    while lane := lane.call.parent:
+    nesting, lane = 0, current_lane()
+    while lane and (lane := lane.call.parent):
         nesting += 1
     for recomputation in recomputations:
         tape: Any = recomputation.contexts.setdefault(_Tape, _Tape())

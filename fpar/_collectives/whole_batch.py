@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fpar._collectives.operands import Operands
 from fpar._collectives.replay import asks_the_map, has_all_rows, with_all_rows
+from fpar._lanes.lane import current_lane
 from fpar._partition.options import check_dims
 from fpar._torch import checkpoints
 from fpar._torch.copy_on_write import plain_classes
@@ -170,7 +171,8 @@ def _is_weight(tensor: Tensor) -> bool:
     """A quantised layer gives its weight to the same kind of observer as its activations."""
     if isinstance(tensor, nn.Parameter) or type(tensor) in plain_classes:
         return True
-    lane = here.lane
+    if (lane := current_lane()) is None:
+        return False
     entry = lane.state.entry_of(lane.index, unwrapped(tensor))
     return (
         entry is not None
@@ -191,7 +193,7 @@ def _dim(
 
 
 def _check_counts_once(leaf: Tensor, path: Callable[[int], str], i: int) -> None:
-    if here.lane is not None and here.lane.call.sums_losses and is_differentiated(leaf):
+    if (lane := current_lane()) is not None and lane.call.sums_losses and is_differentiated(leaf):
         raise ValueError(
             f"{_CALLER}: {path(i)} has no rows, so every lane gets all of it, and with "
             'reduction="sum" it would count once for each lane. Use reduction="mean", or have the '

@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from fpar import _alerts as alerts
 from fpar._comm.backend import Backend
-from fpar._lanes.lane import Lane
+from fpar._lanes.lane import Lane, current_lane
 from fpar._lanes.run import Run
 from fpar._lanes.state.aliases import Aliases
 from fpar._lanes.state.arguments import Delivered
@@ -25,7 +25,6 @@ from fpar._spans import span
 from fpar._threads.ownership import GraphOwners
 from fpar._torch import transforms
 from fpar._torch.context import jit_tracing, outside_checkpoint
-from fpar._torch.here import here
 from fpar._torch.patches.setup import prepare
 from fpar._torch.random import SplitGenerators
 from fpar._trees.mapping import tree_leaves
@@ -81,7 +80,7 @@ class Call:
         self._keywords = keywords
         self.backend, self.peers = backend, backend.peers()
         self.generators = SplitGenerators(len(backend.devices))
-        self.parent: Lane | None = here.lane
+        self.parent = current_lane()
         self.depth = transforms.depth()  # How many transforms enclose the call.
         # Whether a backward outside this call may come through it.
         self.differentiable = torch.is_grad_enabled()

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fpar._collectives.axis import axis_index, axis_size
+from fpar._collectives.axis import axis_index, axis_size, running_lane
 from fpar._collectives.functions import all_gather
 from fpar._devices.discovery import CPU, Devices, JobDevices, resolve_devices
 from fpar._devices.streams import current
 from fpar._devices.transfer import move
 from fpar._maps import spmd
-from fpar._torch.here import here
 
 # Drivers take different routes for small and large copies, and so does fpar.
 _LENGTHS = (1, 1000, 1 << 18)
@@ -59,7 +58,7 @@ def _carries(source: torch.device, target: torch.device) -> bool:
 
 def _between_processes(devices: JobDevices) -> list[str]:
     def senders_at_fault() -> list[str]:
-        me, device = axis_index(), here.lane.device
+        me, device = axis_index(), running_lane("axis_index", None).device
         salts = all_gather(torch.tensor(next(_salts), device=device)).tolist()
         pattern = lambda i: _pattern(_LENGTHS[-1], salts[i] * axis_size() + i, device)
         return [

@@ -15,12 +15,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fpar._lanes.lane import Lane
+from fpar._lanes.lane import Lane, current_lane
 from fpar._lanes.lock import ASKING, AWAY, FREE
 from fpar._testing.state import Change, SharedState, is_same
 from fpar._torch.callers import called_by_fpar
 from fpar._torch.compiling import never_compiled
-from fpar._torch.here import here
 from fpar._torch.modules.objects import are_same
 
 _POLL_SECONDS = 0.001
@@ -33,12 +32,12 @@ class _BeforeEachOp(TorchFunctionMode):
 
     def __init__(self, action: Callable[[Lane], None]) -> None:
         super().__init__()
-        self._action, self._lane = action, here.lane
+        self._action, self._lane = action, current_lane()
 
     @never_compiled  # For the reason given in `sync_batch_norm`.
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        lane: Any = None if torch.compiler.is_dynamo_compiling() else here.lane
-        if lane is self._lane and lane.turns[lane.index] == FREE and not called_by_fpar():
+        lane = None if torch.compiler.is_dynamo_compiling() else current_lane()
+        if lane and lane is self._lane and lane.turns[lane.index] == FREE and not called_by_fpar():
             self._action(lane)
         return func(*args, **(kwargs or {}))
 
@@ -53,8 +52,8 @@ class Lockstep:
         self._started: set[int] = set()
 
     def __call__(self, *args: Any) -> Any:
-        lane = here.lane
-        if len(lane.turns) == 1:  # A process has no other lane to race with.
+        lane = current_lane()
+        if lane is None or len(lane.turns) == 1:  # A process has no other lane to race with.
             return self._fn(*args)
         self._started.add(lane.index)
         try:

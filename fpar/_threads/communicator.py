@@ -22,7 +22,7 @@ from torch import Tensor
 from fpar._comm.communicator import Signature
 from fpar._devices.streams import Place, current
 from fpar._devices.transfer import are_constants_on_host, broadcast, move, sum_on_host, total
-from fpar._lanes.lane import Lane
+from fpar._lanes.lane import Lane, current_lane
 from fpar._threads.rendezvous import Rendezvous
 from fpar._torch.here import here
 from fpar._torch.linear import (
@@ -229,7 +229,7 @@ def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tenso
 
 def _refusal(action: str, call: weakref.ref[Any]) -> Any:
     def refuse(_: Any) -> None:
-        if here.lane is not None and here.lane.call is call():
+        if (lane := current_lane()) is not None and lane.call is call():
             raise RuntimeError(
                 f"{action}: a lane ran backward through this collective, but its input depends on "
                 "tensors of the caller's that require grad, and both cannot differentiate it. "

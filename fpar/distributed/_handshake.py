@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from fpar._comm.communicator import Signature
+from fpar._lanes.lane import current_lane
 from fpar._threads.rendezvous import absence, disagreement
-from fpar._torch.here import here
 from fpar.distributed._codec import loaded_class, qualified_name
 from fpar.distributed._connection import Connection, as_tensor
 
@@ -72,7 +72,7 @@ class Channel:
         self.connection, self.caller = connection, caller
         # The number also tells this call's backward from another's.
         self.number = connection.calls = connection.calls + 1
-        self.nested = here.lane is not None and here.lane.call.backend.is_distributed
+        self.nested = (lane := current_lane()) is not None and lane.call.backend.is_distributed
         self.checks: list[Check] = [("the call", caller)]
         self.failure: Callable[[], BaseException] | None = None
         self.before_round: Callable[[], None] | None = None

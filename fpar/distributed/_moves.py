@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from fpar._comm.communicator import Signature
+from fpar._lanes.lane import current_lane
 from fpar._torch import transforms
 from fpar._torch.context import autocast_off
 from fpar._torch.graph import link
-from fpar._torch.here import here
 from fpar._torch.linear import (
     Columns,
     Linear,
@@ -104,7 +104,7 @@ class Move(Linear):
         return track(self, columns, outputs, tracked) if any(tracked) else outputs
 
     def effect_tokens(self) -> list[Tensor]:
-        own = here.lane.effect_tokens if here.lane is not None else []
+        own = lane.effect_tokens if (lane := current_lane()) is not None else []
         return own or self.ties.at_this_level() or super().effect_tokens()
 
     def record(self, inputs: Columns, outputs: Columns) -> Columns:
