@@ -126,7 +126,8 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
 
 def _owner(tensor: Tensor) -> Any:
     """The `Aliases` that made this alias, if they belong to the lane that this thread serves."""
-    return None if here.lane is None else here.lane.maker_of(tensor)
+    lane: Any = here.lane
+    return None if lane is None else lane.maker_of(tensor)
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def call_on_replica(
     strict: bool = False,
 ) -> Any:
     """Call a method of `module`, or a function of it, as if it held the `given` tensors."""
-    lane = here.lane
+    lane: Any = here.lane
     if torch.compiler.is_dynamo_compiling():
         # The compiler only pretends to swap the tensors, so it needs no shell.
         if method == "forward" and traced.needs_no_replica(module, given, lane):

@@ -103,12 +103,14 @@ def method(module: nn.Module, name: str) -> Call:
 
 def note_all_rows(module: nn.Module) -> None:
     """In this lane, the Module and its submodules have been given the rows of all lanes."""
-    if here.lane is not None:
-        here.lane.had_all_rows.update(map(original_id, module.modules()))
+    lane: Any = here.lane
+    if lane is not None:
+        lane.had_all_rows.update(map(original_id, module.modules()))
 
 
 def had_all_rows(module: nn.Module) -> bool:
-    return original_id(module) in here.lane.had_all_rows
+    lane: Any = here.lane
+    return original_id(module) in lane.had_all_rows
 
 
 @functools.lru_cache(maxsize=64)  # The compiler guards on the function's identity.
