@@ -46,3 +46,17 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=[2, 3])
+def threads(request, set_threads):
+    """Fewer threads than three lanes need, and then one for each. The lanes wait differently."""
+    set_threads(request.param)

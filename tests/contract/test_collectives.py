@@ -42,7 +42,7 @@ def test_a_mean_does_not_overflow_where_its_sum_would(lanes):
 
 
 @pytest.mark.parametrize("op", ["and", "or", "xor"])
-def test_bitwise_reductions(lanes, op):
+def test_bitwise_reductions_equal_the_definitions(lanes, op):
     tree = torch.randint(-99, 99, (3, 5)), torch.rand(3, 9) < 0.5
     combine = getattr(operator, f"__{op}__")
     expected = fpar.tree_map(stacked(lambda xs: by_lists.all_reduce(xs, combine)), tree)

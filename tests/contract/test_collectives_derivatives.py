@@ -89,7 +89,7 @@ def test_nan_in_a_lane_of_weight_0_reaches_no_gradient(lanes):
     same(pmap(lanes, grad(mean))(*lanes.put((x, mask))), mask.double())
 
 
-def test_gradcheck(lanes):
+def test_derivatives_pass_gradcheck(lanes):
     f = pmap(lanes, in_a_lane(["psum", "pmax", "tiled all_gather", "partial ppermute"]))
     w, x = lanes.put((randn(3, 1), randn(3, 3, 2)))
     fn, inputs = lambda w: f(w, x).sum(1), [w.requires_grad_()]

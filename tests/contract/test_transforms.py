@@ -86,7 +86,7 @@ def test_raw_forward_mode_around_a_call(lanes):
 
 
 @pytest.mark.parametrize("name", ["scatter and gather", "replicate and reduce", "data_parallel"])
-def test_gradcheck(lanes, name):
+def test_derivatives_pass_gradcheck(lanes, name):
     home, streams = lanes.home, lanes.streams
     square = lambda shards: fpar.tree_map(torch.square, shards)
     fn = {

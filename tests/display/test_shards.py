@@ -6,7 +6,6 @@ import dataclasses
 import io
 import pickle
 import re
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -16,50 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fpar
 from fpar import Shards
-from fpar._devices.discovery import JobDevices
+from tests.display.reading import Page, both
 from tests.helpers import CPUS, Batch, same
 from tests.pages import ROOT
 
 STORED = ROOT / "tests/stored"
 
 
-class Page(HTMLParser):
-    """What a browser would make of a value's HTML."""
-
-    def __init__(self, value):
-        super().__init__()
-        self.source, self.text, self.tags, self.attributes = value._repr_html_(), "", set(), []
-        self.feed(self.source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes.append(dict(attributes))
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def both(shards):
-    return repr(shards), Page(shards).text
-
-
 def each(value):
     return Shards([value] * 3, CPUS)
-
-
-class SecondOfThree(JobDevices):
-    """The devices of a job, as its process 1 sees them."""
-
-    local = (1,)
-
-    def __len__(self):
-        return 3
-
-    def __getitem__(self, index):
-        return CPUS[index]
-
-    def group(self, caller, streams):
-        raise NotImplementedError
 
 
 def test_one_tensor_takes_one_line():
@@ -221,16 +185,6 @@ def test_display_works_under_transforms(transform):
     assert len(shown) == 2 and all("float32[2|1|1" in text for text in shown)
 
 
-def test_a_jobs_shards_show_only_this_processs_entry():
-    shards = Shards([None, {"x": torch.ones(5)}, None], SecondOfThree())
-    for text in both(shards):
-        assert "this process has lane 1" in text and "float32[5]" in text
-    twin = copy.deepcopy(shards)
-    assert twin.devices is shards.devices and twin[1]["x"] is not shards[1]["x"]
-    with pytest.raises(RuntimeError, match=r"another process.*fpar\.gather"):
-        pickle.dumps(shards)
-
-
 def test_shards_cannot_be_changed():
     values, devices = [1, 2], ["cpu", "cpu"]
     shards = Shards(values, devices)
@@ -275,9 +229,9 @@ def _check_example(shards):
 )
 def test_copy_is_equal_and_independent(again):
     shards = _example()
-    twin = again({"state": shards})["state"]
+    copied = again({"state": shards})["state"]
     shards[0]["w"].add_(1)
-    _check_example(twin)
+    _check_example(copied)
 
 
 def test_shallow_copy_shares_the_entries():
@@ -286,8 +240,8 @@ def test_shallow_copy_shares_the_entries():
 
 
 def test_pickle_takes_a_cycle():
-    twin = pickle.loads(pickle.dumps(_cycle()))
-    assert twin[0]["self"][0] is twin[0]
+    copied = pickle.loads(pickle.dumps(_cycle()))
+    assert copied[0]["self"][0] is copied[0]
 
 
 def test_map_location_moves_the_devices_with_the_tensors():

@@ -1,4 +1,4 @@
-"""What a trace records, what it concludes, and what torch's profiler sees."""
+"""What a trace records, and what torch's profiler sees."""
 
 import collections
 import contextvars
@@ -13,16 +13,14 @@ import torch
 from torch.func import grad, vmap
 
 import fpar
-from fpar._display.accounts import CALLER, Accounts, Bar, CallRecord, Run
-from fpar._spans import span
-from tests.display.test_shards import Page
+from tests.display.reading import Page
 from tests.helpers import CPUS, randn, same
 
 
 def activities(trace, row):
     """What a row of the timeline shows, in order."""
-    pictures = trace._accounts.pictures
-    return [(bar.activity, bar.name) for picture in pictures for bar in picture.rows[row]]
+    (titles,) = [titles for text, titles in Page(trace).rows if "".join(text).startswith(row)]
+    return [(title.partition(",")[0], title.partition(": ")[2]) for title in titles]
 
 
 def test_timeline_shows_moving_computing_and_waiting():
@@ -32,10 +30,10 @@ def test_timeline_shows_moving_computing_and_waiting():
 
     with fpar.trace() as t:
         fpar.spmd(late_last, devices=CPUS)(randn(7))
-    assert activities(t, CALLER) == [("moving", "scatter"), ("moving", "gather")]
+    assert activities(t, "caller") == [("moving", "scatter"), ("moving", "gather")]
     computing, moving = ("computing", "spmd"), ("moving", "psum")
-    assert activities(t, 0)[:4] == [computing, ("waiting", "psum"), moving, computing]
-    assert activities(t, 2)[:3] == [computing, moving, computing]
+    assert activities(t, "lane 0")[:4] == [computing, ("waiting", "psum"), moving, computing]
+    assert activities(t, "lane 2")[:3] == [computing, moving, computing]
     page = Page(t)
     for text in repr(t), page.text:
         assert "of 1 call in" in text and all(f"lane {i} (cpu)" in text for i in range(3))
@@ -74,7 +72,7 @@ def test_call_from_a_lane_is_that_lanes_computing():
         (text,) = fpar.parallel_apply(inner, devices=["cpu"])
     assert "of 1 call" in text and "lane 2" in text
     assert "of 1 call" in repr(t) and "lane 1" not in repr(t)
-    assert activities(t, 0) == [("computing", "parallel_apply")]
+    assert activities(t, "lane 0") == [("computing", "parallel_apply")]
 
 
 def test_only_this_threads_calls_inside_the_block_count():
@@ -108,7 +106,8 @@ def test_error_in_a_lane_leaves_a_readable_trace_and_stops_recording():
     with pytest.raises(ZeroDivisionError), fpar.trace() as t:
         fpar.spmd(fail, devices=CPUS)(randn(3))
     assert "lane 2" in repr(t) and "lane 2" in Page(t).text
-    assert span("call", "a") is span("call", "b")  # When nobody listens, nothing is made.
+    fpar.scatter(randn(3), CPUS)
+    assert "of 1 call" in repr(t)
 
 
 def test_trace_holds_no_tensor():
@@ -140,62 +139,7 @@ def test_busy_call_has_a_small_timeline(lanes, collectives, note):
         work = lambda: [fpar.barrier() for _ in range(collectives)] and None
         fpar.parallel_apply(work, devices=["cpu"] * lanes)
     assert note in repr(t) and len(repr(t)) < 3000 and len(t._repr_html_()) < 100_000
-    assert len(activities(t, 0)) <= 1502
-
-
-def verdict(*computing, moving=0.0, overhead=0.0, outside=0.0, off_core=0.0, **options):
-    """For one call in which each lane computes for so many milliseconds."""
-    start = moving / 1e3
-    end = start + (max(computing, default=0) + overhead) / 1e3
-    runs = {
-        lane: Run("cpu", start, start, start + ms / 1e3, off_core=off_core / 1e3)
-        for lane, ms in enumerate(computing)
-    }
-    accounts = Accounts()
-    accounts.add(CallRecord("f", 0, end, [Bar("moving", "scatter", 0, start)], runs, **options))
-    return ": ".join(accounts.verdict(end + outside / 1e3))
-
-
-@pytest.mark.parametrize(
-    ("found", "expected"),
-    [
-        (verdict(50, 48, 49, moving=2), "computing: the lanes compute for 94%"),
-        (verdict(20, 80, 20), "imbalance: 50% "),
-        (verdict(20, 80, 10), "Lane 1 computes for 80 ms and lane 2 for 10 ms"),
-        (verdict(20, 20, 20, moving=30), "transfer: 60% "),
-        (verdict(0.1, 0.1, 0.1, moving=30), "transfer: 100% "),
-        (verdict(moving=5), "transfer: 100% "),
-        (verdict(0.1, 0.4, 0.1, moving=0.5), "too small to split: a lane computes for 200 µs"),
-        (verdict(2, 2, 2, overhead=5), "too small to split"),
-        (verdict(2, overhead=18, remote=True), "imbalance or transfer: 90% "),
-        (verdict(2, moving=18, remote=True), "imbalance or transfer: 90% "),
-        (verdict(20, 20, 20, outside=60), "outside the lanes: 75% "),
-        (verdict(20, 20, 20, off_core=12), "For 60% of that they are off their cores"),
-    ],
-)
-def test_verdict_names_the_limit(found, expected):
-    assert expected in found
-
-
-def two_meetings(first, second, cost, remote=False):
-    """Lanes compute for `first` seconds each, meet, compute for `second`, and meet again."""
-    again, end = max(first) + cost, max(first) + max(second) + 2 * cost
-    runs = {}
-    for lane, (a, b) in enumerate(zip(first, second)):
-        waits = [Bar("waiting", "psum", a, again), Bar("waiting", "psum", again + b, end)]
-        runs[lane] = Run("cpu", 0, 0, end, waits)
-    accounts = Accounts()
-    accounts.add(CallRecord("f", 0, end, [], runs, remote))
-    return accounts.verdict(end)[0]
-
-
-def test_collective_is_imbalance_until_the_last_lane_arrives_then_transfer():
-    assert two_meetings([9, 1], [1, 9], cost=1) == "imbalance"
-    assert two_meetings([5, 5], [5, 5], cost=4) == "transfer"
-
-
-def test_one_process_cannot_tell_imbalance_from_transfer():
-    assert two_meetings([5], [5], cost=4, remote=True) == "imbalance or transfer"
+    assert len(pickle.dumps(t)) < 300_000
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")

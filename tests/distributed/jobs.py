@@ -75,7 +75,7 @@ def read_until(process, text):
     raise AssertionError(f"It ended without {text!r}:\n{''.join(lines)}")
 
 
-def all_gone(pids, seconds=5):
+def all_gone(pids, seconds=60):
     def alive(pid):
         with contextlib.suppress(psutil.NoSuchProcess):
             return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -17,12 +16,12 @@ import torch.distributed as dist
 import fpar
 
 SIZE, VICTIM = 4, 2
+TIMEOUT = 3600  # Far longer than the test may take, so no report can have waited for it.
 
 
 def work(rank, how, folder):
     def strike(now):
         if armed and rank == VICTIM and now == how:
-            (folder / "time").write_text(str(time.time()))
             if how == "outside":
                 fpar.distributed.shutdown()
                 sys.exit()
@@ -37,7 +36,7 @@ def work(rank, how, folder):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=SIZE)
-    step = fpar.grad_and_value(loss, devices=fpar.distributed.init())
+    step = fpar.grad_and_value(loss, devices=fpar.distributed.init(timeout=TIMEOUT))
     params, x, armed = [torch.randn(1024, 1024) / 32 for _ in range(3)], torch.randn(9, 1024), False
     step(params, x)
     before, armed = [param.clone() for param in params], True
@@ -45,9 +44,8 @@ def work(rank, how, folder):
         strike("outside")
         step(params, x)
     except RuntimeError as error:
-        seconds = time.time() - float((folder / "time").read_text())
         intact = all(map(torch.equal, params, before))
-        (folder / f"{rank}.json").write_text(json.dumps([str(error), seconds, intact]))
+        (folder / f"{rank}.json").write_text(json.dumps([str(error), intact]))
     fpar.distributed.shutdown()
     assert dist.is_initialized()
 

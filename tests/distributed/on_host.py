@@ -1,7 +1,5 @@
 """Check a step against one device, then train until the link is cut."""
 
-import time
-
 import torch
 
 import fpar
@@ -22,7 +20,6 @@ if __name__ == "__main__":
     print(f"process {me} of {fpar.distributed.process_count()} agrees", flush=True)
     try:
         while True:
-            began = time.monotonic()
             step(w, rows)
     except RuntimeError as error:
-        print(f"stopped after {time.monotonic() - began:.1f} s: {error}", flush=True)
+        print(f"stopped: {error}", flush=True)

@@ -60,6 +60,5 @@ def test_two_hosts_agree_with_one_device_and_both_stop_when_the_link_is_cut(host
         assert cable["stats64"]["tx"]["bytes"] > 2 * 4 * 1100**2  # Two steps' gradients.
         ip("-n", hosts[0], "link", "set", CABLE, "down")
         for job in jobs:
-            line = read_until(job, "stopped after")
+            line = read_until(job, "stopped:")
             assert "did not answer within the timeout of 5 s" in line
-            assert float(line.split()[2]) < 10

@@ -1,4 +1,4 @@
-"""Small transformers models, with random weights, run on shells."""
+"""Small transformers models, with random weights, match one device."""
 
 import copy
 

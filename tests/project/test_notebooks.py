@@ -38,7 +38,7 @@ def outputs_of(notebook):
     return outputs
 
 
-def test_there_are_five():
+def test_all_five_notebooks_are_found():
     assert len(NOTEBOOKS) == 5
 
 

@@ -22,7 +22,7 @@ def devices(request):
 
 
 @pytest.mark.parametrize("rows", [3, 13])
-def test_contrastive_loss(page, devices, rows):
+def test_contrastive_loss_equals_one_device(page, devices, rows):
     params, batch = {"image": randn(6, 4), "text": randn(5, 4)}, (randn(rows, 6), randn(rows, 5))
     actual = fpar.grad_and_value(page.contrastive_loss, devices=devices)(params, batch)
     same(actual, torch.func.grad_and_value(page.on_one_device)(params, *batch))
@@ -55,7 +55,7 @@ def test_each_lane_holds_its_share_of_adams_state_and_no_more(page, devices, mon
     assert held == [size(moments) / len(devices)] * (6 * len(devices))
 
 
-def test_tensor_parallel_mlp(page, devices):
+def test_tensor_parallel_mlp_equals_the_plain_one(page, devices):
     dims = page.hidden_dims
     mlp = fpar.spmd(page.mlp_shard, devices=devices, in_dims=(dims, None), out_dims=None)
     params, x = {"w1": randn(3, 7), "b1": randn(7), "w2": randn(7, 2), "b2": randn(2)}, randn(4, 3)
@@ -67,7 +67,7 @@ def test_tensor_parallel_mlp(page, devices):
     same(sum(lane["b2"] for lane in grads), torch.full((2,), 4.0).double())
 
 
-def test_ring_attention(page, devices):
+def test_ring_attention_equals_plain_attention(page, devices):
     attention = fpar.spmd(page.ring_attention, devices=devices, in_dims=-2, out_dims=-2)
     qkv = [randn(2, 3, 10, 4).mul(5).requires_grad_() for _ in range(3)]
     actual, expected = attention(*qkv), page.plain_attention(*qkv)

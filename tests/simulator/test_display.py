@@ -3,7 +3,8 @@
 import torch
 
 import fpar
-from tests.display.test_shards import both, reloaded
+from tests.display.reading import both
+from tests.display.test_shards import reloaded
 from tests.helpers import same
 
 from . import counted

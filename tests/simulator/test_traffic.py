@@ -55,13 +55,13 @@ def test_scatter_gather_and_their_backwards_are_packed():
     assert len(counts.transfers()) == 4 * 2 * 3  # Moves, devices and dtypes.
 
 
-def test_buckets_are_bounded_and_large_leaves_go_alone(monkeypatch):
-    monkeypatch.setattr(_packing, "SMALL", 400)
-    monkeypatch.setattr(_packing, "BUCKET", 1600)
-    tree = [torch.ones(size, device=A) for size in [100] * 5 + [5000] + [100] * 5]
+def test_buckets_hold_16_mib_and_a_leaf_over_256_kib_goes_alone():
+    small = 256 << 10
+    sizes = [small] * 35 + [small + 1] + [small] * 35
+    tree = [torch.empty(size, dtype=torch.uint8, device=A).fill_(1) for size in sizes]
     with simulator.counted() as counts:
         fpar.replicate(tree, [B])
-    assert sorted(copy.nbytes for copy in counts.transfers()) == [800, 1600, 1600, 20000]
+    assert sorted(copy.nbytes for copy in counts.transfers()) == [small + 1, 6 * small, 16 << 20]
 
 
 def test_keeping_one_leaf_keeps_only_its_memory():

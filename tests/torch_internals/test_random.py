@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fpar
-from fpar._torch import random
 
 
 def in_lanes(fn, count=3, device="cpu"):
@@ -185,16 +184,6 @@ def test_saving_the_state_first_changes_no_draw():
     assert_close(saved_first, seeded(lambda _: torch.rand(8)))
 
 
-def test_settling_advances_the_caller_as_a_draw_would():
-    seeded(lambda _: torch.rand(1))
-    after = torch.get_rng_state()
-    torch.manual_seed(0)
-    seeds = random.Seeds()
-    assert not seeds.drawn
-    seeds.settle(), seeds.settle()
-    assert seeds.drawn and torch.get_rng_state().equal(after)
-
-
 def test_an_explicit_generator_is_respected():
     def draw(_):
         generator = torch.Generator().manual_seed(7)
@@ -250,11 +239,14 @@ def test_checkpointed_dropout_replays_its_mask(reentrant, backward_in_lane):
 
 
 def test_a_lane_in_the_callers_thread_gives_its_generator_back_after_an_error():
-    expected = seeded(lambda _: torch.rand(8))[0], torch.rand(8)
-    torch.manual_seed(0)
-    with pytest.raises(KeyError), random.Generators(random.Seeds(), 0):
-        inside = torch.rand(8)
+    expected, inside = (seeded(lambda _: torch.rand(8), 1), torch.rand(8)), []
+
+    def draw_and_fail(_):
+        inside.append(torch.rand(8))
         raise KeyError
+
+    with pytest.raises(KeyError):
+        seeded(draw_and_fail, 1)
     assert_close((inside, torch.rand(8)), expected)
 
 
@@ -271,12 +263,12 @@ import torch
 taken = torch.library.Library("_", "IMPL")
 if not torch._C._dispatch_has_backend_fallback(torch._C._dispatch_key_parse("Fake")):
     taken.fallback(torch.library.fallthrough_kernel, "Fake")
-from fpar._torch import random
-random.install()
-torch.manual_seed(0)
-with random.Generators(random.Seeds(), 0):
+import fpar
+def draw():
     torch.manual_seed(1)
-    inside = torch.rand(8)
+    return torch.rand(8)
+torch.manual_seed(0)
+(inside,) = fpar.parallel_apply(draw, devices=["cpu"])
 assert torch.initial_seed() == 0
 torch.manual_seed(1)
 assert torch.rand(8).equal(inside)

@@ -7,10 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fpar
-from fpar._torch.lookups import LARGE_TABLE
 from tests.helpers import CPUS, randn, same
 
-WORDS, WIDTH = LARGE_TABLE // 64, 64
+WORDS, WIDTH = 2**14, 64  # From 2**20 elements, docs/performance.md says, a table is large.
 TOKENS = torch.tensor([[0, 5, 5], [WORDS - 1, 0, 2], [5, 7, 1], [3, 3, 3], [9, 0, 5]])
 
 

@@ -219,7 +219,7 @@ def test_tensordict_of_square_leaves_gains_no_batch_dimension(td):
 
 
 @pytest.mark.parametrize("rows", [2, 7])
-def test_tensordict_deals_out_its_strings(td, rows):
+def test_tensordict_splits_its_strings(td, rows):
     names = list("abcdefg")[:rows]
     batch = td.TensorDict({"x": randn(rows), "names": td.NonTensorStack(*names)}, [rows])
     batch["tag"] = "val"
@@ -251,7 +251,7 @@ def test_pmap_removes_and_restores_a_tensordicts_dimension(td):
     assert (size, got.batch_size) == ((4,), (3, 4))
 
 
-def test_tensordict_as_params(td):
+def test_tensordict_may_be_the_params(td):
     params, x = td.TensorDict({"layer": {"w": randn(2)}}), randn(7, 2)
     grads, _ = fpar.grad_and_value(lambda p, x: (x @ p["layer", "w"]).mean(), devices=CPUS)(
         params, x

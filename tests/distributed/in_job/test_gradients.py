@@ -10,10 +10,10 @@ from torch import nn
 from torch.func import grad, grad_and_value
 
 import fpar
-from fpar.distributed._reducer import bucket_bytes
 from tests.helpers import randn, same
 
-WIDE = int((bucket_bytes(3) / 8) ** 0.5) + 1
+BUCKET = 6 << 20  # Bytes for three processes, from the cost model in docs/distributed.md.
+WIDE = int((BUCKET / 8) ** 0.5) + 1
 
 
 def mlp(params, x):

@@ -1,6 +1,7 @@
 """What travels between processes, and what each one ends up with."""
 
 import collections
+import copy
 import dataclasses
 import enum
 import gc
@@ -16,6 +17,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import fpar
 from fpar.distributed import local
+from tests.display.reading import both
 from tests.helpers import OUTERMOST, Batch, randn, same
 
 DTYPES = [
@@ -234,3 +236,23 @@ def test_a_call_frees_its_tensors_without_the_cycle_collector(job):
         assert [ref() for ref in seen] == [None] * 4
     finally:
         gc.enable()
+
+
+def test_a_process_whose_lane_draws_nothing_advances_its_generator_as_the_others_do(job):
+    def state_after(drawing):
+        torch.manual_seed(0)
+        fpar.parallel_apply(lambda: torch.rand(1) if fpar.axis_index() in drawing else None)
+        return torch.get_rng_state()
+
+    assert state_after({1}).equal(state_after({0, 1, 2}))
+    assert not state_after({1}).equal(state_after(()))
+
+
+def test_shards_show_only_this_processs_entry_and_cannot_be_pickled(job, me):
+    shards = fpar.scatter({"x": torch.ones(15)})
+    for text in both(shards):
+        assert f"this process has lane {me}" in text and "float32[5]" in text
+    copied = copy.deepcopy(shards)
+    assert copied.devices is shards.devices and copied[me]["x"] is not shards[me]["x"]
+    with pytest.raises(RuntimeError, match=r"another process.*fpar\.gather"):
+        pickle.dumps(shards)

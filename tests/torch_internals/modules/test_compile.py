@@ -1,4 +1,4 @@
-"""Compiled Modules and functions use the given weights, and shells cause no recompiles."""
+"""Compiled Modules and functions use the given weights, and replicas cause no recompiles."""
 
 import threading
 
@@ -48,21 +48,21 @@ def assert_right_and_compiled_once(fn, model, graphs, prefix="", count=1):
     assert len(graphs) == count
 
 
-def test_compiled_wrapper(graphs, backend):
+def test_compiled_wrapper_uses_the_given_weights(graphs, backend):
     model = Net()
     compiled = torch.compile(model, backend=backend)
     fn = lambda p, x: functional_call(compiled, p, x)
     assert_right_and_compiled_once(fn, model, graphs, "_orig_mod.")
 
 
-def test_compiled_wrapper_of_a_stock_layer(graphs, backend):
+def test_compiled_wrapper_of_a_stock_layer_uses_the_given_weights(graphs, backend):
     model = nn.Sequential()
     model.a, model.middle, model.b = nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)
     fn = fpar.functional(torch.compile(model, backend=backend))
     assert_right_and_compiled_once(fn, model, graphs, "_orig_mod.")
 
 
-def test_module_compiled_in_place(graphs, backend):
+def test_module_compiled_in_place_uses_the_given_weights(graphs, backend):
     model = Net()
     model.compile(backend=backend)
     assert_right_and_compiled_once(lambda p, x: functional_call(model, p, x), model, graphs)

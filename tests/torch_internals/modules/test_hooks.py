@@ -63,13 +63,13 @@ def test_hooks_that_store_in_the_module_stay_parallel(model, hook):
     assert_close(got, (model(x), {"features": model[0](x)}))
 
 
-def test_hook_that_stores_in_an_outside_dict(model):
+def test_hook_that_stores_in_an_outside_dict_gives_each_lane_its_rows(model):
     store = {}
     model[0].register_forward_hook(functools.partial(keep, store=store))
     assert_matches_one_device(lambda p, x: (functional_call(model, p, x), store["features"]), model)
 
 
-def test_hook_that_appends_to_an_outside_list(model):
+def test_hook_that_appends_to_an_outside_list_gives_each_lane_its_rows(model):
     store = []
     model[0].register_forward_hook(lambda module, args, output: store.append(output))
 
@@ -80,7 +80,7 @@ def test_hook_that_appends_to_an_outside_list(model):
     assert_matches_one_device(fn, model)
 
 
-def test_hook_that_assigns_an_outer_name(model):
+def test_hook_that_assigns_an_outer_name_gives_each_lane_its_rows(model):
     caught = None
 
     def hook(module, args, output):
@@ -91,12 +91,12 @@ def test_hook_that_assigns_an_outer_name(model):
     assert_matches_one_device(lambda p, x: (functional_call(model, p, x), caught), model)
 
 
-def test_hook_that_stores_on_its_layer(model):
+def test_hook_that_stores_on_its_layer_gives_each_lane_its_rows(model):
     model[0].register_forward_hook(lambda module, args, output: setattr(module, "seen", output))
     assert_matches_one_device(lambda p, x: (functional_call(model, p, x), model[0].seen), model)
 
 
-def test_hook_that_keys_its_store_by_layer(model):
+def test_hook_that_keys_its_store_by_layer_gives_each_lane_its_rows(model):
     store, names = {}, {layer: name for name, layer in model.named_modules()}
     model[0].register_forward_hook(
         lambda m, args, output: store.update({m: output, names[m]: args})
@@ -106,7 +106,7 @@ def test_hook_that_keys_its_store_by_layer(model):
     )
 
 
-def test_hook_of_a_helper_that_holds_the_model(model):
+def test_hook_of_a_helper_that_holds_the_model_gives_each_lane_its_rows(model):
     class Probe:
         def __init__(self):
             self.model = model
@@ -175,7 +175,7 @@ def test_observer_whose_closure_holds_the_model_keeps_its_effects(model):
     assert calls == 3
 
 
-def test_backward_hook_of_a_helper_that_holds_the_model(model):
+def test_backward_hook_may_belong_to_a_helper_that_holds_the_model(model):
     class Probe:
         def hook(self, module, grad_input, grad_output):
             self.rows += len(grad_output[0])
@@ -194,7 +194,7 @@ def test_old_style_backward_hook_outlives_the_call(model):
     assert len(calls) == 3
 
 
-def test_a_finaliser_that_removes_hooks_does_not_run_for_shells(model):
+def test_a_finaliser_that_removes_hooks_does_not_run_for_replicas(model):
     class Tidy(nn.Sequential):
         def __del__(self):
             self.handle.remove()
@@ -206,7 +206,7 @@ def test_a_finaliser_that_removes_hooks_does_not_run_for_shells(model):
         assert_close(in_lanes(tidy, x), want)
 
 
-def test_hooks_that_fill_nested_containers_of_the_module(model):
+def test_hooks_may_fill_nested_containers_of_the_module(model):
     class Collects(nn.Sequential):
         def forward(self, x):
             self.store["first"].clear()
@@ -256,7 +256,7 @@ def test_nested_lanes_run_the_hook_of_the_lane_that_made_them(model):
     assert_close(fpar.data_parallel(fn, {}, x, CPUS), model(x) + 1)
 
 
-def test_lanes_that_take_turns_can_meet_in_a_collective(model):
+def test_lanes_that_hold_the_hook_lock_can_meet_in_a_collective(model):
     store = {}
     model[0].register_forward_hook(functools.partial(keep, store=store))
 
