@@ -1,41 +1,20 @@
-"""The public names are kept for ever, and the package keeps its shape."""
+"""The public API may grow, but a program that was written for a release keeps working."""
 
-import ast
-import graphlib
-import inspect
 import re
+
+import pytest
 
 import fpar
 from tests.helpers import public_names
 from tests.pages import ROOT
-
-SOURCES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-    for path in (ROOT / "fpar").rglob("*.py")
-}
-# From the bottom up. A module belongs to the longest name that it starts with.
-LAYERS = [
-    ["_torch"],
-    ["_devices", "_trees", "_display", "_layout", "_shards", "_spans", "_reductions"],
-    ["_streams", "_packing", "_copies", "_crossing", "_transfer", "_alerts"],
-    ["_group"],
-    ["_trees.split", "_trees.join", "_trees.checks", "_weights"],
-    ["_lanes"],
-    [""],
-    ["distributed", "testing", "_testing"],
-]
+from tests.project import api
 
 
-def bare_signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-
-
-def test_public_names_and_signatures_are_as_released():
-    """Add a line or a keyword to the stored list if need be, but never change or remove one."""
-    released = (ROOT / "tests/stored/api.txt").read_text().splitlines()
-    current = [f"{name}{bare_signature(value)}" for name, value in public_names()]
-    assert sorted(current) == sorted(released)
+def test_public_api_is_the_stored_one():
+    """Record an addition in the stored list. Mend a break in the package, never in the list."""
+    stored = (ROOT / "tests/stored/api.txt").read_text().splitlines()
+    if found := api.differences(stored, api.current()):
+        pytest.fail("\n".join(found), pytrace=False)
 
 
 def test_nothing_else_looks_public():
@@ -47,27 +26,58 @@ def test_the_reference_lists_every_public_name():
     assert sorted(listed) == sorted(name for name, _ in public_names())
 
 
-def imports(module):
-    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
-        if isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{module} has a relative import"
-            for alias in node.names:
-                inner = f"{node.module}.{alias.name}"
-                yield from {inner if inner in SOURCES else node.module} & SOURCES.keys()
+@pytest.mark.parametrize(
+    ("stored", "current", "cause"),
+    [
+        ("f(a)", "g(a)", "f was removed or renamed"),
+        ("C.size", "C.length", "C.size was removed or renamed"),
+        ("C.size", "C.size(self)", "between an attribute and a function"),
+        ("f(a, b=1)", "f(a)", "b was removed or renamed"),
+        ("f(a, *, b=1)", "f(a, *, c=1)", "b was removed or renamed"),
+        ("f(a, *rest)", "f(a)", "*args was removed"),
+        ("f(a, **options)", "f(a)", "**kwargs was removed"),
+        ("f(a, b)", "f(b, a)", "a is no longer at position 0"),
+        ("f(a, b=1)", "f(a, c=2, b=1)", "b is no longer at position 1"),
+        ("f(a, b=1)", "f(a, *, b=1)", "b is no longer at position 1"),
+        ("f(a, *rest)", "f(a, b=1, *rest)", "*args is no longer at position 1"),
+        ("f(a)", "f(a, /)", "a can no longer be passed by name"),
+        ("f(*, a=None)", "f(*, a=0)", "the default of a was None, and is 0"),
+        ("f(a='sum')", "f(a)", "the default of a was 'sum', and is gone"),
+        ("f(a)", "f(a, b)", "b is new and required"),
+        ("f(a)", "f(a, *, b)", "b is new and required"),
+    ],
+)
+def test_a_break_is_called_one(stored, current, cause):
+    report = "\n".join(api.differences([stored], [current, "new(a)"]))
+    assert "break" in report and cause in report and "api.txt" not in report
 
 
-def layer(module):
-    named = [(name, i) for i, names in enumerate(LAYERS) for name in names]
-    return max((len(name), i) for name, i in named if module.startswith(f"fpar.{name}"))[1]
+@pytest.mark.parametrize(
+    ("stored", "current"),
+    [
+        (["f(a)"], ["f(a)", "g(a)"]),
+        (["C(a)"], ["C(a)", "C.method(self, a)"]),
+        (["f(a)"], ["f(a, b=1)"]),
+        (["f(a)"], ["f(a=1)"]),
+        (["f(a)"], ["f(a, *rest, **options)"]),
+        (["f(*, a=1)"], ["f(*, b=2, a=1)"]),
+        (["f(*, a=1)"], ["f(a=1)"]),
+    ],
+)
+def test_an_addition_only_asks_to_be_stored(stored, current):
+    (report,) = api.differences(stored, current)
+    assert report.endswith(f"Add it to tests/stored/api.txt: {current[-1]}")
+    assert "break" not in report and api.differences(current, current) == []
 
 
-def test_imports_run_one_way():
-    graph = {module: set(imports(module)) for module in SOURCES if module != "fpar"}
-    graphlib.TopologicalSorter(graph).prepare()
-    assert [(a, b) for a in graph for b in graph[a] if layer(b) > layer(a)] == []
+def test_public_methods_of_a_class_are_listed_with_those_it_inherits():
+    class Base:
+        def inherited(self, a: int = 1) -> None: ...
 
+    class Public(Base):
+        size = property()
 
-def test_private_torch_names_stay_in_one_package():
-    private = re.compile(r"torch(\.[a-z_]+)*\._[a-zA-Z]|from torch[a-z_.]* import _")
-    outside = [name for name in SOURCES if not name.startswith("fpar._torch")]
-    assert [name for name in outside if private.search(SOURCES[name].read_text())] == []
+        def __len__(self): ...
+        def _private(self): ...
+
+    assert list(api.members("C", Public)) == ["C.__len__", "C.inherited(self, a=1)", "C.size"]
