@@ -1,4 +1,4 @@
-"""One value for each device."""
+"""`Shards`, the container with one value for each device."""
 
 from __future__ import annotations
 
@@ -43,11 +43,12 @@ class Shards(Sequence[T]):
         like: `Shards` whose layout to take. Each tensor must have the path and shape of one there.
     """
 
-    __module__ = "fpar"  # Pickles name the class by this.
+    __module__ = "fpar"  # Pickles refer to the class as `fpar.Shards`, wherever it is defined.
     __slots__ = ("_devices", "_layout", "_values")
     _devices: Sequence[torch.device]
     _layout: Layout | None
-    _values: dict[int, T]  # By lane. In a job of several processes, only this one's.
+    # The values by lane. In a multi-process job, this has only the lane that this process runs.
+    _values: dict[int, T]
 
     def __init__(
         self, values: Iterable[T], devices: Devices, *, like: Shards[Any] | None = None
@@ -56,16 +57,16 @@ class Shards(Sequence[T]):
             raise TypeError(f"Shards: values must be a list, not a {type(values).__name__}.")
         if isinstance(devices, str) or not isinstance(devices, Iterable):
             raise TypeError(f"Shards: devices must be a list of devices, not {devices!r:.60}.")
-        self._devices = devices if isinstance(devices, JobDevices) else _parsed(devices)
-        # In a job, Shards can be indexed only by this process's lane.
+        self._devices = devices if isinstance(devices, JobDevices) else _parse_devices(devices)
+        # A job's Shards cannot be made into a list, because only this process's entry is readable.
         values = values if isinstance(values, Shards) else list(values)
         if len(values) != len(self._devices):
             raise ValueError(
                 f"Shards: there are {len(values)} values for {len(self._devices)} devices. "
                 "Pass one value for each device."
             )
-        self._values = {lane: values[lane] for lane in _local(self._devices)}
-        self._layout = None if like is None else _layout_to_take(like, self)
+        self._values = {lane: values[lane] for lane in _local_lanes(self._devices)}
+        self._layout = None if like is None else _inherit_layout(like, self)
 
     @property
     def devices(self) -> Sequence[torch.device]:
@@ -76,7 +77,7 @@ class Shards(Sequence[T]):
         return len(self._devices)
 
     def __iter__(self) -> Iterator[T]:
-        if called_by_optimizer() and not all(map(_suits_optimizer, self._values.values())):
+        if called_by_optimizer() and not all(map(_is_optimizer_entry, self._values.values())):
             raise TypeError(
                 "An optimizer takes tensors, but it was given Shards, whose entries are trees. "
                 "Pass fpar.tree_leaves(shards)."
@@ -115,11 +116,12 @@ class Shards(Sequence[T]):
         return make_shards(copy.deepcopy(self._values, memo), self._devices, self._layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The stored formats, which every later release must open. Both begin with a call of the
-        # constructor. In format 1 the state is a list with one of each lane's own tensors, to show
-        # where `map_location` has taken that lane. Format 2 adds the layout.
+        # There are two stored formats, and every later release must be able to open both. Each
+        # begins with a call of the constructor. In format 1, the state is a list with one of each
+        # lane's own tensors. After loading, that tensor's device shows where `map_location` has
+        # moved the lane. Format 2 stores the same list as "witnesses", and adds the layout.
         values = list(self)
-        state: Any = list(map(_tensor_on, self._devices, values))
+        state: object = list(map(_tensor_on, self._devices, values))
         if self._layout is not None:
             state = {"format": 2, "witnesses": state, "layout": self._layout.to_plain()}
         return Shards, (values, [str(device) for device in self._devices]), state
@@ -148,22 +150,26 @@ class Shards(Sequence[T]):
 def make_shards(
     values: dict[int, T], devices: Sequence[torch.device], layout: Layout | None = None
 ) -> Shards[T]:
-    """Shards of this process's `values`, by lane, with no checks."""
-    shards: Shards[T] = Shards.__new__(Shards)
-    shards._values, shards._devices, shards._layout = values, devices, layout
+    """Build `Shards` from this process's `values`, keyed by lane, without checking or copying."""
+    shards: Shards[T] = object.__new__(Shards)
+    shards._values = values
+    shards._devices = devices
+    shards._layout = layout
     return shards
 
 
 def entries(shards: Shards[T]) -> dict[int, T]:
-    """The values that this process has, by lane."""
+    """Return the values that this process holds, keyed by lane."""
     return shards._values
 
 
 def layout_of(shards: Shards[Any]) -> Layout | None:
+    """Return the layout that `scatter` or `replicate` recorded, or None."""
     return shards._layout
 
 
-def _layout_to_take(like: Any, shards: Shards[Any]) -> Layout | None:
+def _inherit_layout(like: object, shards: Shards[Any]) -> Layout | None:
+    """Return the layout of `like`, after checking that it fits the tensors in `shards`."""
     if not isinstance(like, Shards):
         raise TypeError(f"Shards: like must be Shards, not a {type(like).__name__}.")
     if len(like) != len(shards):
@@ -173,9 +179,9 @@ def _layout_to_take(like: Any, shards: Shards[Any]) -> Layout | None:
         )
     if (layout := like._layout) is None:
         return None
-    had = layout.describe(like._values)
+    original = layout.describe(like._values)
     for path, leaf in layout.describe(shards._values).items():
-        if leaf is None and had.get(path, True):
+        if leaf is None and original.get(path, True):
             raise ValueError(
                 f"Shards: values[i]{path} does not have the shapes of a tensor at the same path in "
                 "like, so it cannot take that layout. Pass like= Shards of the same form."
@@ -183,35 +189,38 @@ def _layout_to_take(like: Any, shards: Shards[Any]) -> Layout | None:
     return layout
 
 
-def _suits_optimizer(entry: Any) -> bool:
-    """Whether an entry is a tensor, a named one, or a parameter group."""
+def _is_optimizer_entry(entry: object) -> bool:
+    """Return whether the entry is a tensor, a (name, tensor) pair or a parameter group."""
     if isinstance(entry, tuple):
         return len(entry) == 2 and isinstance(entry[0], str)
     return isinstance(entry, torch.Tensor) or (isinstance(entry, dict) and "params" in entry)
 
 
-def _local(devices: Sequence[torch.device]) -> Sequence[int]:
+def _local_lanes(devices: Sequence[torch.device]) -> Sequence[int]:
+    """Return the lanes that this process runs."""
     return devices.local if isinstance(devices, JobDevices) else range(len(devices))
 
 
 def _tensor_on(device: torch.device, tree: Any) -> torch.Tensor | None:
-    with contextlib.suppress(ValueError):  # pickle takes cycles, which a tree cannot have.
+    """Return the tree's first tensor on `device`, or None if it has none."""
+    with contextlib.suppress(ValueError):  # `flatten` rejects cycles, but pickle accepts them.
         for leaf in flatten(tree, "Shards", "values")[0]:
             if isinstance(leaf, torch.Tensor) and leaf.device == device:
                 return leaf
     return None
 
 
-def _parsed(devices: Devices) -> tuple[torch.device, ...]:
-    """They need not exist: a checkpoint opens on any machine."""
+def _parse_devices(devices: Devices) -> tuple[torch.device, ...]:
+    """Parse a user's devices. They need not exist, so that a checkpoint opens on any machine."""
     named = zip(range(MAX_LANES + 1), devices)
-    parsed = tuple(_indexed(parse_device(d, "Shards", f"devices[{i}]")) for i, d in named)
+    parsed = tuple(_with_index(parse_device(d, "Shards", f"devices[{i}]")) for i, d in named)
     if not 1 <= len(parsed) <= MAX_LANES:
         raise ValueError(f"Shards: there must be from 1 to {MAX_LANES} devices.")
     return parsed
 
 
-def _indexed(device: torch.device) -> torch.device:
+def _with_index(device: torch.device) -> torch.device:
+    """Add the current device's index to a device such as "cuda", if this machine has that type."""
     if device is CPU or device.index is not None:
         return device
     kind = torch.accelerator.current_accelerator(check_available=True)
@@ -221,7 +230,10 @@ def _indexed(device: torch.device) -> torch.device:
 
 
 class _Context:
-    """What the pytree registry keeps of `Shards`. Two are alike whatever their layouts."""
+    """The pytree context of `Shards`.
+
+    Equality ignores the layout, so `Shards` with different layouts have the same tree structure.
+    """
 
     def __init__(self, devices: Sequence[torch.device], layout: Layout | None) -> None:
         self.devices, self.layout = devices, layout
@@ -237,7 +249,9 @@ class _Context:
 
 
 def _unflatten(values: Iterable[Any], context: _Context) -> Shards[Any]:
-    return make_shards(dict(zip(_local(context.devices), values)), context.devices, context.layout)
+    return make_shards(
+        dict(zip(_local_lanes(context.devices), values)), context.devices, context.layout
+    )
 
 
 pytree.register(

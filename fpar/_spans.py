@@ -1,56 +1,98 @@
-"""Mark what the caller and the lanes are doing, for `trace` and for torch's profiler."""
+"""Mark what the caller and the lanes are doing, for `fpar.trace` and for torch's profiler.
+
+A *span* is a named interval of one thread's work. This module sits below the lanes, so it declares
+protocols for the little that it and its listeners need to know about one.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, Literal
+from typing import Literal, Protocol
 
 import torch
 
+from fpar._devices.streams import Place
 from fpar._torch.context import profiling
 
+
+class BackendInfo(Protocol):
+    """What a listener may read of a call's back end."""
+
+    @property
+    def devices(self) -> Sequence[torch.device]:
+        """The devices of all the call's lanes, in every process."""
+
+    @property
+    def places(self) -> Mapping[int, Place]:
+        """The places of the lanes that this process runs."""
+
+
+class CallInfo(Protocol):
+    """What a listener may read of a lane's call."""
+
+    @property
+    def backend(self) -> BackendInfo:
+        """The back end that runs the call."""
+
+    @property
+    def parent(self) -> LaneInfo | None:
+        """The lane that made the call, or None if the call is not nested in another."""
+
+
+class LaneInfo(Protocol):
+    """What a listener may read of a lane. `Lane` implements this."""
+
+    @property
+    def number(self) -> int:
+        """The lane's position in the user's `devices`, some of which may be idle."""
+
+    @property
+    def device(self) -> torch.device:
+        """The lane's device."""
+
+    @property
+    def place(self) -> Place:
+        """The lane's device and stream."""
+
+    @property
+    def call(self) -> CallInfo:
+        """The call that the lane belongs to."""
+
+
 Kind = Literal["call", "move", "compute", "wait"]
-Listener = Callable[[Kind, str, Any], AbstractContextManager[Any]]
+# A listener takes the arguments of `span`, and returns a context to hold open during the span.
+Listener = Callable[[Kind, str, LaneInfo | None], AbstractContextManager[object]]
 
-# Lanes inherit their caller's context, and unrelated threads do not.
+# This is a context variable because lanes inherit their caller's context, and other threads do not.
 listeners: ContextVar[tuple[Listener, ...]] = ContextVar("fpar_listeners", default=())
-
-
-class _Nothing:
-    """`nullcontext`, without its two calls in Python.
-
-    This `format` takes any arguments, and gives a false value, so exceptions pass through.
-    """
-
-    __enter__ = __exit__ = "".format
-
-
-NOTHING: Any = _Nothing()
+_UNWATCHED = contextlib.nullcontext()
 
 
 def watched() -> bool:
+    """Return whether a trace or torch's profiler is recording this thread."""
     return bool(listeners.get()) or profiling()
 
 
-def span(kind: Kind, name: str, lane: Any = None) -> AbstractContextManager[Any]:
-    """Mark a stretch of a lane's work, or of the caller's if `lane` is None."""
-    return _heard(kind, name, lane) if listeners.get() or profiling() else NOTHING
+def span(kind: Kind, name: str, lane: LaneInfo | None = None) -> AbstractContextManager[None]:
+    """Return a context that marks an interval of a lane's work, or the caller's if it is None."""
+    return _recorded(kind, name, lane) if listeners.get() or profiling() else _UNWATCHED
 
 
-def lane_number(lane: Any) -> int:
-    """The lane's position in the user's `devices`, some of which may be idle."""
-    active = lane.call.active
-    return active[lane.index] if active else lane.index
+def lane_number(lane: LaneInfo) -> int:
+    """Return `lane.number`."""
+    return lane.number
 
 
 @contextlib.contextmanager
-def _heard(kind: Kind, name: str, lane: Any) -> Iterator[None]:
+def _recorded(kind: Kind, name: str, lane: LaneInfo | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if profiling():
-            label = f"lane {lane_number(lane)} ({lane.device})" if kind == "compute" else name
+            label = name
+            if kind == "compute" and lane is not None:
+                label = f"lane {lane.number} ({lane.device})"
             stack.enter_context(torch.profiler.record_function(f"fpar: {label}"))
         for listener in listeners.get():
             stack.enter_context(listener(kind, name, lane))

@@ -1,4 +1,4 @@
-"""Record what the lanes do."""
+"""`fpar.trace`: record when each lane moves data, computes and waits."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from time import perf_counter, thread_time
-from typing import Any
 
 import torch
 from typing_extensions import Self
@@ -15,6 +14,7 @@ from typing_extensions import Self
 from fpar import _spans as spans
 from fpar._display import timeline
 from fpar._display.accounts import KEPT_COLLECTIVES, Accounts, Bar, CallRecord, Run
+from fpar._spans import LaneInfo
 from fpar._torch.here import here
 
 _EMPTY = "Trace of no calls. Call fpar inside `with fpar.trace() as t:`, then show t."
@@ -41,12 +41,12 @@ class Trace:
 
     def __init__(self) -> None:
         self._accounts = Accounts()
-        self._elapsed = 0.0
-        self._entered: float | None = None
-        self._thread = 0
-        self._owner: Any = None  # The lane that opened this trace, if one did.
-        self._call: CallRecord | None = None
-        self._cards: set[torch.device] = set()
+        self._elapsed = 0.0  # The seconds spent in earlier `with` blocks.
+        self._entered: float | None = None  # When the current `with` block began.
+        self._thread = 0  # The id of the thread that opened this trace.
+        self._owner: object = None  # The lane that opened this trace, if one did.
+        self._call: CallRecord | None = None  # The call in progress.
+        self._accelerators: set[torch.device] = set()  # Those on which a lane has run.
 
     def __enter__(self) -> Self:
         if self._entered is not None:
@@ -57,29 +57,33 @@ class Trace:
 
     def __exit__(self, *exception: object) -> None:
         self._elapsed, self._entered, self._owner = self._seconds(), None, None
-        spans.listeners.set(self._others())
+        spans.listeners.set(self._other_listeners())
 
     def __repr__(self) -> str:
         if not self._accounts.calls:
             return _EMPTY
-        return timeline.as_text(self._accounts, self._seconds(), bool(self._cards))
+        return timeline.as_text(self._accounts, self._seconds(), bool(self._accelerators))
 
     def _repr_html_(self) -> str:
         if not self._accounts.calls:
             return f"<p>{_EMPTY}</p>"
-        return timeline.as_html(self._accounts, self._seconds(), bool(self._cards))
+        return timeline.as_html(self._accounts, self._seconds(), bool(self._accelerators))
 
     def _seconds(self) -> float:
         return self._elapsed + (0.0 if self._entered is None else perf_counter() - self._entered)
 
-    def _others(self) -> tuple[spans.Listener, ...]:
+    def _other_listeners(self) -> tuple[spans.Listener, ...]:
         return tuple(listener for listener in spans.listeners.get() if listener != self._listen)
 
-    def _listen(self, kind: spans.Kind, name: str, lane: Any) -> AbstractContextManager[Any]:
+    def _listen(
+        self, kind: spans.Kind, name: str, lane: LaneInfo | None
+    ) -> AbstractContextManager[None]:
+        """Return the context that records one span. This is the trace's `Listener`."""
         if lane is None and threading.get_ident() != self._thread:
-            return self._deaf()  # The thread has a copy of our context, as asyncio's are given.
+            # Another thread was given a copy of this trace's context, as asyncio's threads are.
+            return self._detached()
         call = self._call
-        # A call made from a lane is part of that lane's computing.
+        # A call that is nested in a lane is not recorded. It counts as that lane's computing.
         if self._entered is not None and (lane.call.parent if lane else here.lane) is self._owner:
             if lane is None and call is None:
                 return self._outermost(kind, name)
@@ -88,13 +92,14 @@ class Trace:
             if call is not None and lane is not None:
                 if kind == "compute":
                     return self._compute(call, lane)
-                if run := call.runs.get(spans.lane_number(lane)):
+                if run := call.runs.get(lane.number):
                     return _collective(run, name, lane)
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _deaf(self) -> Iterator[None]:
-        token = spans.listeners.set(self._others())
+    def _detached(self) -> Iterator[None]:
+        """Stop listening within a span, and so also in the lanes that it starts."""
+        token = spans.listeners.set(self._other_listeners())
         try:
             yield
         finally:
@@ -102,7 +107,8 @@ class Trace:
 
     @contextlib.contextmanager
     def _outermost(self, kind: spans.Kind, name: str) -> Iterator[None]:
-        self._drain()
+        """Record the span of a public function as one call."""
+        self._synchronize()
         call = CallRecord(name, perf_counter())
         try:
             self._call = call
@@ -114,57 +120,62 @@ class Trace:
 
     @contextlib.contextmanager
     def _move(self, call: CallRecord, name: str) -> Iterator[None]:
+        """Record a data movement on the caller's thread."""
         start, earlier = perf_counter(), len(call.moves)
         try:
             yield
-            self._drain()
+            self._synchronize()
         finally:
-            call.moves[earlier:] = [Bar("moving", name, start, perf_counter())]  # And those inside.
+            # This bar replaces the bars of any moves that were nested in it.
+            call.moves[earlier:] = [Bar("moving", name, start, perf_counter())]
 
     @contextlib.contextmanager
-    def _compute(self, call: CallRecord, lane: Any) -> Iterator[None]:
-        backend, on_host = lane.call.backend, lane.place.stream is None
+    def _compute(self, call: CallRecord, lane: LaneInfo) -> Iterator[None]:
+        """Record one lane's run of the user's function."""
+        backend, on_cpu = lane.call.backend, lane.place.stream is None
         call.remote = len(backend.places) < len(backend.devices)
         woken = perf_counter()
-        if not on_host:
-            self._cards.add(lane.device)
-        run = Run(str(lane.device), woken, woken if on_host else _when_idle(lane))
-        call.runs[spans.lane_number(lane)] = run
-        run.off_core -= _off_core(lane)
+        if not on_cpu:
+            self._accelerators.add(lane.device)
+        run = Run(str(lane.device), woken, woken if on_cpu else _time_when_idle(lane))
+        call.runs[lane.number] = run
+        run.off_core -= _off_core_clock(lane)
         try:
             yield
-            _when_idle(lane)
+            _time_when_idle(lane)
         finally:
-            run.off_core += _off_core(lane)
+            run.off_core += _off_core_clock(lane)
             run.end = perf_counter()
 
-    def _drain(self) -> None:
-        for card in tuple(self._cards):
-            torch.accelerator.current_stream(card).synchronize()
+    def _synchronize(self) -> None:
+        """Wait for the caller's stream on every accelerator that the trace has seen."""
+        for device in tuple(self._accelerators):
+            torch.accelerator.current_stream(device).synchronize()
 
 
 @contextlib.contextmanager
-def _collective(run: Run, name: str, lane: Any) -> Iterator[None]:
-    start = _when_idle(lane)
-    run.off_core += _off_core(lane)
+def _collective(run: Run, name: str, lane: LaneInfo) -> Iterator[None]:
+    """Record a lane's time in a collective, which does not count as time off its core."""
+    start = _time_when_idle(lane)
+    run.off_core += _off_core_clock(lane)
     try:
         yield
-        _when_idle(lane)
+        _time_when_idle(lane)
     finally:
-        run.off_core -= _off_core(lane)
+        run.off_core -= _off_core_clock(lane)
         if len(run.collectives) < KEPT_COLLECTIVES:
             run.collectives.append(Bar("waiting", name, start, perf_counter()))
         else:
             run.unlisted += perf_counter() - start
 
 
-def _when_idle(lane: Any) -> float:
-    """The time, once the lane's device has done what it was asked."""
+def _time_when_idle(lane: LaneInfo) -> float:
+    """Wait until the lane's stream has finished its work, and return the time."""
     if lane.place.stream is not None:
         lane.place.stream.synchronize()
     return perf_counter()
 
 
-def _off_core(lane: Any) -> float:
-    """A clock that runs only while a CPU lane's thread does not."""
+def _off_core_clock(lane: LaneInfo) -> float:
+    """Read a clock that advances only while a CPU lane's thread is not running."""
     return perf_counter() - thread_time() if lane.place.stream is None else 0.0

@@ -1,4 +1,4 @@
-"""One thread waits for another: first on its core, and then asleep."""
+"""An event whose waiter spins for a short time before it sleeps."""
 
 from __future__ import annotations
 
@@ -6,55 +6,65 @@ import ctypes
 import os
 import sys
 import threading
-from typing import Any
 
-# Turns of a loop, at about 2 ns each. A sleep and a wake-up take as long as the brief one.
-_LONG, _BRIEF = (ctypes.byref(ctypes.c_size_t(turns)) for turns in (300_000, 35_000))
-_SAME_PLACE = ctypes.c_size_t(0)
-_LOOK = b"x"
-_Sign = ctypes.c_char * 2
+# The lengths of the two spins, in iterations of about 2 ns each. The brief spin takes about as long
+# as putting a thread to sleep and waking it up again.
+_LONG_SPIN, _BRIEF_SPIN = (ctypes.byref(ctypes.c_size_t(count)) for count in (300_000, 35_000))
+_ELEMENT_SIZE = ctypes.c_size_t(0)
+_STOP = b"x"
+_Flag = ctypes.c_char * 2  # A C string that is either empty or equal to `_STOP`.
 
-# A loop in Python would hold the GIL that the other thread needs, and OpenMP's own waits cannot be
-# interrupted. `lfind` over elements of no size is a bounded loop in C, which here ends once
-# `strcmp` finds that a sign says to look.
-_libc: Any = None
+# The spin has to run in C. A loop in Python would hold the GIL, which the other thread needs, and
+# OpenMP's own waits cannot be interrupted. libc's linear search, `lfind`, serves as a bounded loop:
+# with an element size of zero it compares the flag with `_STOP` again and again, until they are
+# equal or the iterations run out. ctypes releases the GIL for the duration of the call.
+_libc: ctypes.CDLL | None = None
 if sys.platform == "linux" and os.environ.get("OMP_WAIT_POLICY", "").lower() != "passive":
     _libc = ctypes.CDLL(None)
 
 
 class SpinEvent:
-    """It starts shut, opens once, and lets one thread through.
+    """A one-shot event for a single waiter.
 
-    The lock decides. The sign only tells a thread that spins when to stop.
+    The lock holds the event's state, and is released when the event is set. The flag is only a hint
+    that tells a spinning thread to stop and try the lock.
     """
 
-    __slots__ = ("_lock", "_sign")
+    __slots__ = ("_flag", "_lock")
 
     def __init__(self) -> None:
-        self._lock, self._sign = threading.Lock(), _Sign()
+        self._flag = _Flag()
+        self._lock = threading.Lock()
         self._lock.acquire()
 
     def open(self) -> None:
+        """Set the event. This may be called only once."""
         self._lock.release()
-        self._sign.value = _LOOK
+        self._flag.value = _STOP
 
     def linger(self) -> None:
-        """Leave the GIL to other threads briefly, or until this opens or one of them waits."""
+        """Release the GIL for a moment, so that other threads can run.
+
+        This returns early if the event is set, or if another thread passes this event to `wait`.
+        """
         if _libc:
-            _libc.lfind(self._sign, _LOOK, _BRIEF, _SAME_PLACE, _libc.strcmp)
+            _libc.lfind(self._flag, _STOP, _BRIEF_SPIN, _ELEMENT_SIZE, _libc.strcmp)
 
     def wait(self, spin: bool, lingering: SpinEvent | None = None) -> None:
-        """Return once it is open.
+        """Block until the event is set.
 
         Args:
-            spin: Whether no other lane needs this thread's core.
-            lingering: A gate at which another thread may be waiting for this one to leave the GIL.
+            spin: Whether to spin before sleeping. Pass True only if no other lane needs this
+                thread's core.
+            lingering: An event on which another thread may be spinning in `linger`. That thread is
+                told to stop, because this one is about to release the GIL.
         """
-        self._sign.value = b""
+        self._flag.value = b""
         if lingering is not None:
-            lingering._sign.value = _LOOK
+            lingering._flag.value = _STOP
         if spin and _libc and self._lock.locked():
-            _libc.lfind(self._sign, _LOOK, _LONG, _SAME_PLACE, _libc.strcmp)
-        # In slices, since not every kind of interrupt wakes a thread that waits for a lock.
+            _libc.lfind(self._flag, _STOP, _LONG_SPIN, _ELEMENT_SIZE, _libc.strcmp)
+        # Wait with a timeout, because some kinds of interrupt do not wake a thread that is blocked
+        # on a lock.
         while not self._lock.acquire(True, 0.05):
             pass

@@ -1,4 +1,4 @@
-"""Run one job for each lane, all at once, and stop them on Ctrl-C."""
+"""Run one job for each lane concurrently, and stop the jobs on Ctrl-C."""
 
 from __future__ import annotations
 
@@ -17,68 +17,91 @@ from fpar._torch import native
 from fpar._workers import pool, team
 from fpar._workers.event import SpinEvent
 
+A = TypeVar("A")
 T = TypeVar("T")
 
-# How long an interrupted call waits for lanes that are inside an op, before leaving them to end.
+# A lane cannot be interrupted while it is inside an op. An interrupted call waits this long for
+# such lanes, and then leaves them to finish in the background.
 GRACE_SECONDS = 0.5
-_abandoned: weakref.WeakSet[Executor] = weakref.WeakSet()
+_interrupted: weakref.WeakSet[Executor] = weakref.WeakSet()
 
 
 class Executor:
-    """The threads of one call. The caller's is one of them where it can be.
+    """Runs the lanes of one call, each on its own thread.
+
+    Where possible, lane 0 runs on the caller's thread and the other lanes run on that thread's
+    OpenMP team. The thread pool runs the remaining lanes.
 
     Args:
-        job: Called as `job(crew, i, in_callers_thread)` for each lane.
-        on_cpu: How many of the lanes share out the intra-op threads.
-    """
+        job: Called as `job(executor, i, in_callers_thread)` for each lane `i`.
+        count: The number of lanes.
+        on_cpu: How many of the lanes compute on the CPU. They divide the intra-op threads.
 
-    _stopped = False
-    _threads_changed = False  # A lane called set_num_threads, which reaches later threads.
+    Attributes:
+        results: What each job returned, or None if it raised.
+        errors: The exceptions that the jobs raised, by lane.
+        finished: The event on which the caller waits for the lanes on other threads.
+    """
 
     def __init__(self, job: Callable[[Executor, int, bool], Any], count: int, on_cpu: int) -> None:
         self._job, self._count, self._on_cpu = job, count, on_cpu
         self.results: list[Any] = [None] * count
         self.errors: dict[int, BaseException] = {}
-        self._busy: set[int] = set()  # Lanes on other threads that have started and are not done.
-        self._interruptible: dict[int, int] = {}
-        self._lock, self.finished = threading.Lock(), SpinEvent()
+        self.finished = SpinEvent()
+        self._lock = threading.Lock()
+        self._threads_per_lane = 1
+        self._unfinished = 0  # The number of lanes on other threads that are not done yet.
+        self._running: set[int] = set()  # Those of the unfinished lanes that have started.
+        self._interruptible: dict[int, int] = {}  # The thread id of each lane in `interruptible`.
+        self._stopped = False
+        # Whether a job called `torch.set_num_threads`, which also affects threads created later.
+        self._threads_changed = False
 
     def run(self, abort: Callable[[], None]) -> None:
-        """Do the jobs, and call `abort` on an interrupt."""
+        """Run all the jobs and wait for them.
+
+        On an interrupt this calls `abort`, which must wake any lanes that are waiting for each
+        other. It then raises `KeyboardInterrupt` in the lanes, and re-raises in the caller.
+        """
         if team.running:
             team.end_if_finished()
         count, threads = self._count, torch.get_num_threads()
-        self._each, own = _share_out(threads, count, self._on_cpu)
-        teamed = own and own < threads and team.available()
-        first = 1 if own else 0
-        self._expected = count - first  # Lanes on other threads that are not done, started or not.
+        self._threads_per_lane, callers_threads = _divide_threads(threads, count, self._on_cpu)
+        use_team = 0 < callers_threads < threads and team.available()
+        first_pooled = 1 if callers_threads else 0
+        self._unfinished = count - first_pooled
         try:
-            if teamed:
-                first = team.start(threads, self)
-                if first >= count:  # They are awake now, and would sleep while this lane began.
+            if use_team:
+                first_pooled = team.start(threads, self)
+                if first_pooled >= count:
+                    # Let the team's threads take the GIL while they are still awake. Otherwise they
+                    # would fall asleep while lane 0 starts up.
                     self.finished.linger()
-            if first < count:
-                partial, rest = functools.partial, range(first, count)
-                pool.submit([(partial(self._serve, i), partial(self._done, i)) for i in rest])
-            if own:
-                self._serve(0, own)
+            if first_pooled < count:
+                pool.submit(range(first_pooled, count), self._run_job, self._finish_job)
+            if callers_threads:
+                self._run_job(0, callers_threads)
                 if self.errors and isinstance(self.errors.get(0), KeyboardInterrupt):
                     raise self.errors.pop(0)
-            if self._expected:
-                self.finished.wait(spin=own > 0 and count <= threads)
+            if self._unfinished:
+                self.finished.wait(spin=callers_threads > 0 and count <= threads)
         except BaseException:
             self._stop(abort)
             raise
         finally:
-            if teamed:
+            if use_team:
                 team.end_soon()
-            elif own and own < threads:
+            elif 0 < callers_threads < threads:
                 native.set_thread_count(threads)
             if self._threads_changed:
                 torch.set_num_threads(threads)
 
-    def interruptible(self, i: int, work: Callable[[Any], T], lane: Any) -> T:
-        """Call `work` so that `_stop` can raise in it, and in none of the clean-up around it."""
+    def interruptible(self, i: int, work: Callable[[A], T], lane: A) -> T:
+        """Return `work(lane)`, and allow Ctrl-C to raise in lane `i` while it runs.
+
+        An interrupt is forwarded to a lane only inside this method, so it cannot cut short the
+        job's clean-up.
+        """
         try:
             self._interruptible[i] = threading.get_ident()
             if self._stopped:
@@ -88,70 +111,87 @@ class Executor:
             with self._lock:
                 self._interruptible.pop(i, None)
 
-    def serve_in_team(self, i: int) -> None:
+    def run_member(self, i: int) -> None:
+        """Run lane `i` on thread `i` of the OpenMP team, which may have threads to spare."""
         if i < self._count:
-            self._serve(i)
-            self._done(i)
+            self._run_job(i)
+            self._finish_job(i)
 
     def has_ended(self) -> bool:
-        return not self._expected or (self._stopped and not self._busy)
+        """Return whether all other threads are done, or after an interrupt, none is running."""
+        return not self._unfinished or (self._stopped and not self._running)
 
     def forget(self) -> None:
-        """Let go of the results and errors."""
+        """Drop the results and errors, so that the executor does not keep them alive."""
         self.results = [None] * self._count
         self.errors.clear()
 
-    def _serve(self, i: int, own: int = 0) -> None:
-        """Do a job: in the caller's thread, with `own` intra-op threads, or else in another."""
-        if not own:
-            self._busy.add(i)
-        threads = own or self._each
+    def wait(self, seconds: float) -> None:
+        """Wait at most `seconds` for the lanes that are still running after an interrupt."""
+        deadline = time.monotonic() + seconds
+        while self._running and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def _run_job(self, i: int, callers_threads: int = 0) -> None:
+        """Run lane `i`'s job on the current thread, and store its result or its exception.
+
+        `callers_threads` is the number of intra-op threads to use if this is the caller's thread.
+        It is 0 on any other thread.
+        """
+        if not callers_threads:
+            self._running.add(i)
+        threads = callers_threads or self._threads_per_lane
         try:
             if self._count > 1:
                 threads = native.set_thread_count(threads)
-            self.results[i] = self._job(self, i, own > 0)
+            self.results[i] = self._job(self, i, callers_threads > 0)
         except BaseException as error:
             self.errors[i] = error
         if torch.get_num_threads() != threads:
             self._threads_changed = True
 
-    def _done(self, i: int) -> None:
+    def _finish_job(self, i: int) -> None:
+        """Count a lane on another thread as done, and wake the caller if it was the last."""
         if self._stopped:
             self.forget()
         with self._lock:
-            self._busy.discard(i)
-            left = self._expected = self._expected - 1
-        if not left:
+            self._running.discard(i)
+            unfinished = self._unfinished = self._unfinished - 1
+        if not unfinished:
             self.finished.open()
 
     def _stop(self, abort: Callable[[], None]) -> None:
+        """Raise `KeyboardInterrupt` in the lanes on other threads, and give them time to end."""
         self._stopped = True
         abort()
         with self._lock:
             for thread in set(self._interruptible.values()) - {threading.get_ident()}:
                 raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
                 raise_in(ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt))
-        _abandoned.add(self)
+        _interrupted.add(self)
         self.wait(GRACE_SECONDS)
-
-    def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._busy and time.monotonic() < deadline:
-            time.sleep(0.001)
 
 
 @functools.lru_cache(maxsize=64)
-def _share_out(threads: int, count: int, on_cpu: int) -> tuple[int, int]:
-    """The intra-op threads for each lane, and for the caller's thread as one, or 0 if it is not."""
-    each = max(1, threads // (on_cpu or count))
+def _divide_threads(threads: int, count: int, on_cpu: int) -> tuple[int, int]:
+    """Divide the caller's intra-op threads among `count` lanes.
+
+    Returns the number of intra-op threads for a lane on another thread, and the number for the lane
+    on the caller's thread. The second number is 0 if the caller's thread should not run a lane.
+    """
+    per_lane = max(1, threads // (on_cpu or count))
     if count == 1 or not on_cpu:
-        return each, threads
-    # With more than one thread each, the caller's team would shrink and regrow at every call.
-    return each, int(each == 1)
+        return per_lane, threads
+    # If the caller's thread ran a lane with several intra-op threads, its OpenMP team would shrink
+    # and grow again in every call.
+    return per_lane, 1 if per_lane == 1 else 0
 
 
 @atexit.register
-def _wait_for_abandoned() -> None:
-    """A thread that comes back from an op while the interpreter shuts down aborts the process."""
-    for executor in list(_abandoned):
+def _wait_for_interrupted_lanes() -> None:
+    """Give interrupted lanes time to end before the interpreter shuts down.
+
+    A thread that returns from an op during the shutdown would abort the process.
+    """
+    for executor in list(_interrupted):
         executor.wait(4 * GRACE_SECONDS)
