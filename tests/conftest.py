@@ -1,11 +1,13 @@
-"""The `--backend` option, and a seed for every test."""
+"""The `--backend` option, a seed for every test, and the fixtures that several folders use."""
 
 import signal
+import textwrap
 
 import pytest
 import torch
 
 import fpar
+from tests.sources import Package
 
 
 def pytest_addoption(parser):
@@ -60,3 +62,17 @@ def set_threads():
 def threads(request, set_threads):
     """Fewer threads than three lanes need, and then one for each. The lanes wait differently."""
     set_threads(request.param)
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """Write a package named `toy`, given the text of each module by its path."""
+
+    def write(modules):
+        for name, text in {"__init__": "", **modules}.items():
+            path = tmp_path / "toy" / f"{name}.py"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(textwrap.dedent(text))
+        return Package(tmp_path / "toy")
+
+    return write

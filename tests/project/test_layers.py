@@ -4,7 +4,6 @@ import importlib
 import json
 import subprocess
 import sys
-import textwrap
 import threading
 
 import pytest
@@ -56,20 +55,6 @@ def test_layers_call_upward_only_through_declared_interfaces(backend, threads):
     declared, undeclared, threads_watched = json.loads(done.stdout)
     assert_none(undeclared)
     assert declared and threads_watched >= threads
-
-
-@pytest.fixture
-def toy(tmp_path):
-    """Write a package named `toy`, given the text of each module by its path."""
-
-    def write(modules):
-        for name, text in {"__init__": "", **modules}.items():
-            path = tmp_path / "toy" / f"{name}.py"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(textwrap.dedent(text))
-        return Package(tmp_path / "toy")
-
-    return write
 
 
 def test_a_module_in_no_layer_is_found(toy):
@@ -132,6 +117,8 @@ def test_a_cycle_within_a_layer_is_found_unless_only_mypy_sees_it(toy):
         ("class A:\n    lanes: list[Any]", 1),
         ("def current_lane() -> Any: ...", 1),
         ("Lane = Any\ndef f(lane: Lane): ...", 1),
+        ("@property\ndef call(self) -> Any: ...", 1),
+        ("def call() -> Any: ...", 0),
         ("typing.cast(Any, here.lane)", 1),
         ("def f(lane: int, tree: Any, call: typing.Callable[..., Any]): ...", 0),
     ],
@@ -186,6 +173,12 @@ LOWER = """
     def decorated(method):
         return functools.wraps(method)(lambda self: method(self))
 
+    class Keeper:
+        def __init__(self, callback):
+            self.secret = callback
+        def go(self):
+            self.secret()
+
     def use(lane, callback):
         {}
 """
@@ -214,6 +207,7 @@ HIGHER = """
     [
         ("lane.size(), lane.run()", ["run", "size"], []),
         ("callback()", [], []),
+        ("Keeper(callback).go()", [], []),
         ("lane.secret()", [], ["secret"]),
         ("getattr(lane, 'secret')()", [], ["secret"]),
         ("lane.state", [], ["state"]),
@@ -224,15 +218,12 @@ HIGHER = """
 def test_an_undeclared_upward_call_is_found_in_another_thread(
     toy, monkeypatch, statement, declared, undeclared
 ):
-    monkeypatch.syspath_prepend(
-        toy({"_trees": LOWER.format(statement), "_lanes": HIGHER}).folder.parent
-    )
+    package = toy({"_trees": LOWER.format(statement), "_lanes": HIGHER})
+    monkeypatch.syspath_prepend(package.folder.parent)
     try:
         lane = importlib.import_module("toy._lanes").Lane()
+        thread = threading.Thread(target=sys.modules["toy._trees"].use, args=(lane, lane.secret))
         with UpwardCalls("toy") as calls:
-            thread = threading.Thread(
-                target=sys.modules["toy._trees"].use, args=(lane, lane.secret)
-            )
             thread.start()
             thread.join()
     finally:

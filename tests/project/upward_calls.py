@@ -109,10 +109,8 @@ def _module(frame):
 
 
 def _members(interface):
-    return {
-        *dir(interface),
-        *(n for base in interface.__mro__ for n in inspect.get_annotations(base)),
-    }
+    data = (name for base in interface.__mro__ for name in inspect.get_annotations(base))
+    return {*dir(interface), *data}
 
 
 def _satisfies(kind, protocol):
