@@ -1,4 +1,4 @@
-"""Start batches on their way to the devices before they are needed."""
+"""`fpar.prefetch`: start copying batches to the devices before they are needed."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def prefetch(
     dim: Any = 0,
     sizes: Sizes | None = None,
 ) -> Iterable[Shards[Any]]:
-    """The batches, in order, each scattered while the ones before it are still in use.
+    """Return the batches as `Shards`, scattering each while earlier ones are still in use.
 
     >>> batches = [torch.arange(3), torch.arange(3, 5)]
     >>> for shards in fpar.prefetch(batches, ["cpu", "cpu"]):
@@ -43,13 +43,13 @@ def prefetch(
     [[0, 1], [2]]
     [[3], [4]]
 
-    Copies to an accelerator go through pinned memory on a side stream. The result has the `len`
-    of `batches`, and can be iterated again if they can. An exception from `batches` is raised
-    in its turn, after the batches before it.
+    The batches keep their order. Copies to an accelerator go through pinned memory on a side
+    stream. The result has the same `len` as `batches`, and can be iterated again if `batches` can.
+    If `batches` raises, the exception is held back until the earlier batches have been yielded.
 
     Args:
         batches: A `DataLoader` or any iterable. It runs in your thread, and may reuse its buffers.
-        devices: One for each shard; `fpar.devices()` by default.
+        devices: One device for each shard; `fpar.devices()` by default.
         depth: How many batches to read ahead of the one in use.
         dim: As in `scatter`.
         sizes: As in `scatter`.
@@ -68,31 +68,36 @@ def prefetch(
     return kind(batches, depth, lambda batch: _send(batch, lanes, dims, sizes))
 
 
-class _Sent(NamedTuple):
-    """A batch whose copies may still be under way."""
+class _InFlight(NamedTuple):
+    """A batch whose copies to the devices may not have finished."""
 
     shards: Shards[Any]
-    done: dict[torch.device, streams.Event]
+    copied: dict[torch.device, streams.Event]  # For each accelerator, the end of its copies.
 
     def receive(self) -> Shards[Any]:
-        tensors = tree_leaves(self.shards) if self.done else []
-        for device, mark in self.done.items():
+        """Return the shards, made safe to use on the caller's current streams."""
+        tensors = tree_leaves(self.shards) if self.copied else []
+        for device, event in self.copied.items():
             place = streams.current(device)
-            mark.precede(place)  # Not for the whole stream, which has later batches.
+            event.precede(place)  # Waiting for the stream would also wait for later batches.
             streams.record(tensors, place)
         return self.shards
 
 
 class _Batches:
-    # A thread would share the global generator with the training loop, so that neither could be
-    # repeated, and would reorder a job's messages. Devices need none to copy in the background.
+    """The iterable that `prefetch` returns.
 
-    def __init__(self, batches: Any, depth: int, send: Callable[[Any], _Sent]) -> None:
+    It reads ahead on the caller's thread. A background thread would share the global random
+    generator with the training loop, so that neither would be reproducible, and it would reorder a
+    job's messages. Accelerators copy in the background without one.
+    """
+
+    def __init__(self, batches: Any, depth: int, send: Callable[[Any], _InFlight]) -> None:
         self._batches, self._depth, self._send = batches, depth, send
 
     def __iter__(self) -> Iterator[Shards[Any]]:
         source = map(self._send, self._batches)
-        pending: deque[_Sent] = deque()
+        pending: deque[_InFlight] = deque()
         failures: list[Exception] = []
         while True:
             try:
@@ -107,7 +112,9 @@ class _Batches:
         while pending:
             yield pending.popleft().receive()
         if failures:
-            raise failures.pop()  # Its traceback reaches this frame, which must not hold on to it.
+            # The traceback refers to this frame, so a variable that held the error would form a
+            # cycle.
+            raise failures.pop()
 
 
 class _SizedBatches(_Batches):
@@ -116,32 +123,43 @@ class _SizedBatches(_Batches):
 
 
 @eager
-def _send(batch: Any, devices: Sequence[torch.device], dims: Prefix, sizes: Any) -> _Sent:
+def _send(
+    batch: Any, devices: Sequence[torch.device], dims: Prefix, sizes: Sizes | None
+) -> _InFlight:
+    """Start scattering one batch."""
     with Preparing(_CALLER, devices):
         argument = Argument(batch, _CALLER, "batch", dims, copy=True)
     local = devices.local if isinstance(devices, JobDevices) else range(len(devices))
-    # What is on a device already, or has a graph, belongs to the caller's streams.
-    aside = all(tensor.is_cpu and not is_differentiated(tensor) for tensor in tree_leaves(batch))
+    # A tensor that is already on an accelerator, or that autograd tracks, must stay on the caller's
+    # streams.
+    use_side_streams = all(
+        tensor.is_cpu and not is_differentiated(tensor) for tensor in tree_leaves(batch)
+    )
     places = {
         i: streams.side_place(devices[i], streams.PREFETCH)
-        if aside
+        if use_side_streams
         else streams.current(devices[i])
         for i in local
     }
     lane_streams = [places[i].stream if i in places else None for i in range(len(devices))]
     with span("move", _CALLER), contextlib.ExitStack() as stack:
-        for place in places.values():  # A group waits for the current streams, and they for it.
+        # A back end synchronises with the current streams on entry and on exit. Making the side
+        # streams current keeps the caller's streams out of that.
+        for place in places.values():
             stack.enter_context(streams.on(place))
         backend = stack.enter_context(open_backend(_CALLER, devices, lane_streams, [argument]))
         rows = plan_sizes(argument, backend, sizes, strict=False)
         trees = Delivery(argument, backend, rows).trees
-    trees = {i: _with_own_arrays(tree) for i, tree in trees.items()}
+    trees = {i: _copy_arrays(tree) for i, tree in trees.items()}
     shards = make_shards(trees, backend.devices, argument.layout(rows))
-    return _Sent(shards, {p.device: streams.Event(p) for p in places.values() if p.stream})
+    return _InFlight(shards, {p.device: streams.Event(p) for p in places.values() if p.stream})
 
 
-def _with_own_arrays(tree: Any) -> Any:
-    """`scatter` passes on the arrays that it does not split, but the loader may refill them."""
+def _copy_arrays(tree: Any) -> Any:
+    """Copy the tree's NumPy arrays.
+
+    `scatter` does not copy an array that it does not split, but the loader may reuse its memory.
+    """
     leaves, _, structure = flatten(tree, _CALLER, "batch")
     if not any(map(is_array, leaves)):
         return tree

@@ -1,4 +1,4 @@
-"""Take gradients from one stream to another, where torch's engine fails to or would race."""
+"""Pass gradients between streams in the cases where torch's autograd engine would fail or race."""
 
 from __future__ import annotations
 
@@ -15,56 +15,71 @@ from fpar._devices.streams import Place
 from fpar._torch.graph import backward_id, link
 from fpar._torch.memory import tangents
 
-# For each leaf that has been lent from one stream to another, the streams that may read its grad.
-_grad_readers: Any = WeakIdKeyDictionary()
+Gradients = Sequence[Tensor | None]
+
+# For each leaf that has been handed off to another stream, the set of places that may read its
+# `.grad`.
+_grad_readers = WeakIdKeyDictionary()
 
 
 def link_across(
-    backward: Callable[[list[Any]], Sequence[Any]],
+    backward: Callable[[list[Any]], Gradients],
     inputs: list[Tensor],
     source: Place,
     outputs: list[list[Tensor]],
     targets: Sequence[Place],
 ) -> list[list[Tensor]]:
-    """`link` with a node on the source's stream and one on each target's.
+    """Like `link`, but with one autograd node on the source's stream and one on each target's.
 
-    When a gradient goes between two streams the engine asks for its storage, which a torch.func
-    wrapper does not have. So the edges between these nodes carry only None, and the gradients are
-    passed by hand: `backward` gets a list for each target, ready there.
+    When a gradient passes between two streams, the engine asks for its storage, which a
+    `torch.func` wrapper does not have. The edges between these nodes therefore carry only None, and
+    the gradients bypass the engine: each target's node stores them, and the source's node picks
+    them up.
+
+    Args:
+        backward: Computes the inputs' gradients. It gets a list of gradients for each target, which
+            are ready on that target's stream.
+        outputs: A list of tensors for each target.
     """
-    mail: dict[int, dict[int, Any]] = {}  # For each backward in progress, by target.
-    nothing = [None] * len(inputs)
+    # The stored gradients, keyed by the id of the backward pass and then by target.
+    stored: dict[int, dict[int, Gradients]] = {}
+    no_grads = [None] * len(inputs)
 
-    def post(i: int, grads: Sequence[Any]) -> list[None]:
+    def target_backward(i: int, grads: Gradients) -> list[None]:
         target = targets[i]
         # The engine has recorded the gradients on this stream, but not their tangents.
         streams.record(tangents(grads), target)
         if target.device == source.device and target.stream != source.stream:
-            # Other nodes may have the same gradient. The engine adds to it in place once they
-            # have run, when their streams may not have read it yet.
+            # The same gradient tensor may have gone to other nodes too. Once they have run, the
+            # engine may add to it in place, although their streams may not have read it yet.
             grads = [None if grad is None else grad.clone() for grad in grads]
-        mail.setdefault(backward_id(), {})[i] = grads
+        stored.setdefault(backward_id(), {})[i] = grads
         return [None]
 
-    def collect(_: Any) -> Sequence[Any]:
-        arrived = mail.pop(backward_id(), {})
-        for target in targets:  # The engine makes the caller wait only for the leaves' streams.
+    def source_backward(_: Gradients) -> Gradients:
+        arrived = stored.pop(backward_id(), {})
+        # The engine makes the caller wait only for the streams on which leaves get gradients.
+        for target in targets:
             if target.caller is not None:
                 streams.wait(target.caller, target)
-        return backward([arrived.get(i, nothing) for i in range(len(targets))])
+        return backward([arrived.get(i, no_grads) for i in range(len(targets))])
 
-    # Backward runs a node on the stream that was current for its outputs' device.
+    # Backward runs each node on the stream that was current, on the device of the node's outputs,
+    # when the node was created.
     with streams.on(source):
-        token = link(collect, inputs, [torch.empty(0, device=source.device)])
+        token = link(source_backward, inputs, [torch.empty(0, device=source.device)])
     linked = []
     for i, target in enumerate(targets):
         with streams.on(target):
-            linked.append(link(functools.partial(post, i), token, outputs[i]))
+            linked.append(link(functools.partial(target_backward, i), token, outputs[i]))
     return linked
 
 
 def share_grad(leaf: Tensor, reader: Place) -> None:
-    """Backward makes `.grad` on the stream that uses the leaf, but `reader` will use it too."""
+    """Keep the memory of the leaf's future `.grad` from being reused while `reader` needs it.
+
+    Backward allocates `.grad` on the stream that used the leaf, but `reader` will use it too.
+    """
     if (readers := _grad_readers.get(leaf)) is None:
         readers = _grad_readers[leaf] = set()
         leaf.register_post_accumulate_grad_hook(functools.partial(_record_grad, readers))

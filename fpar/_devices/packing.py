@@ -1,10 +1,8 @@
-"""Send many small tensors as one.
-
-Each is unpacked into memory of its own, so nothing shows that it travelled with others.
-"""
+"""Pack many tensors into one flat buffer, so that a single transfer or collective carries them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
@@ -12,19 +10,71 @@ import torch
 from torch import Tensor
 
 from fpar._torch.memory import copy_each, is_ordinary
+from fpar._trees.specs import TensorSpec, contiguous_strides
 
-# A link carries this much in about the time that it takes to start a transfer: tens of GB/s for
-# some microseconds. That is an estimate from data sheets, not a measurement.
+# Tensors of up to this many bytes are packed. An interconnect carries about this much in the time
+# that it takes to start a transfer: tens of GB/s for a few microseconds. That is an estimate from
+# data sheets, not a measurement.
 SMALL = 1 << 18
-BUCKET = 1 << 24
-_ALIGNMENT = 16  # Fused copies are vectorised only if every tensor is aligned.
-# The dtypes that CUDA's fused copy is known to take.
+BUCKET = 1 << 24  # The most bytes that are packed together.
+# Fused copies are vectorised only if every tensor starts at a multiple of this many bytes. It is
+# also the size of the widest dtype, so a buffer of bytes can hold tensors of any dtypes.
+_ALIGNMENT = 16
+# The dtypes that CUDA's fused copy is known to accept.
 _FUSED = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _FUSED |= {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 
 
+class FlatLayout:
+    """The positions of some dense tensors within one flat buffer.
+
+    Args:
+        specs: The dtype, shape and strides of each tensor in the buffer. Buffers that are to be
+            added elementwise must have equal specs, strides included.
+        alignment: Each tensor is padded to a multiple of this many bytes. It must be a multiple of
+            the size of each dtype.
+
+    Attributes:
+        nbytes: The size of the buffer, including the padding.
+    """
+
+    def __init__(self, specs: Iterable[TensorSpec], alignment: int = _ALIGNMENT) -> None:
+        self._specs = list(specs)
+        sizes = (math.prod(spec.shape) * spec.dtype.itemsize for spec in self._specs)
+        padded = (_round_up(size, alignment) for size in sizes)
+        *self._offsets, self.nbytes = accumulate(padded, initial=0)
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """Return a view of `flat` for each tensor, through which to write or read it.
+
+        `flat` is a contiguous vector of `nbytes` bytes, of any dtype.
+        """
+        by_dtype = {flat.dtype: flat}
+        views = []
+        for (dtype, shape, strides), offset in zip(self._specs, self._offsets):
+            if dtype not in by_dtype:
+                by_dtype[dtype] = flat.view(dtype)
+            typed = by_dtype[dtype]
+            start = int(typed.storage_offset()) + offset // dtype.itemsize
+            views.append(typed.as_strided(shape, strides or contiguous_strides(shape), start))
+        return views
+
+    def pack(
+        self, tensors: Sequence[Tensor], device: torch.device, pin_memory: bool = False
+    ) -> Tensor:
+        """Copy tensors of one dtype into a new buffer of that dtype. The padding is zero."""
+        dtype = self._specs[0].dtype
+        length = self.nbytes // dtype.itemsize
+        flat = torch.zeros(length, dtype=dtype, device=device, pin_memory=pin_memory)
+        copy_each(self.views(flat), list(tensors))
+        return flat
+
+
 def plan(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """The tensors' positions, in groups that travel together."""
+    """Group the tensors' positions so that each group can be copied in one transfer.
+
+    Small, ordinary tensors are grouped by dtype. Every other tensor is in a group of its own.
+    """
     alone: list[list[int]] = []
     by_dtype: dict[torch.dtype, list[int]] = {}
     for position, tensor in enumerate(tensors):
@@ -36,11 +86,15 @@ def plan(tensors: Sequence[Tensor]) -> list[list[int]]:
 
 
 def buckets(positions: Iterable[int], tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Runs of positions that each hold at most `BUCKET` bytes, or else just one tensor."""
+    """Divide `positions`, in order, into lists whose tensors hold at most `BUCKET` bytes.
+
+    A tensor that is larger than that gets a list to itself.
+    """
     bucket: list[int] = []
     room = BUCKET
     for position in positions:
-        size = _padded(tensors[position]) * tensors[position].itemsize
+        tensor = tensors[position]
+        size = _round_up(tensor.numel() * tensor.itemsize, _ALIGNMENT)  # Sparse has no `nbytes`.
         if bucket and size > room:
             yield bucket
             bucket, room = [], BUCKET
@@ -50,33 +104,5 @@ def buckets(positions: Iterable[int], tensors: Sequence[Tensor]) -> Iterator[lis
         yield bucket
 
 
-class Bucket:
-    """Copies of some tensors of one dtype on `device`, and the way to fill them."""
-
-    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
-        self._tensors = tensors
-        self._copies = [torch.empty_like(tensor, device=device) for tensor in tensors]
-        *self._offsets, self._size = accumulate(map(_padded, tensors), initial=0)
-
-    def pack(self) -> Tensor:
-        """One flat tensor where the originals are. On the host it is pinned."""
-        first = self._tensors[0]
-        flat = torch.zeros(
-            self._size, dtype=first.dtype, device=first.device, pin_memory=first.is_cpu
-        )
-        copy_each(self._slots(flat), list(self._tensors))
-        return flat
-
-    def unpack(self, flat: Tensor) -> list[Tensor]:
-        """The copies, given the flat tensor on their device."""
-        copy_each(self._copies, self._slots(flat))
-        return self._copies
-
-    def _slots(self, flat: Tensor) -> list[Tensor]:
-        layouts = zip(self._copies, self._offsets)
-        return [flat.as_strided(copy.shape, copy.stride(), offset) for copy, offset in layouts]
-
-
-def _padded(tensor: Tensor) -> int:
-    count = tensor.numel()
-    return count + -count % max(1, _ALIGNMENT // tensor.itemsize)
+def _round_up(size: int, alignment: int) -> int:
+    return size + -size % alignment

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from fpar._trees.leaves import is_array, is_inexact
 
-# Sums are not here: they are linear, so they are added up on the way rather than afterwards.
+# The reductions that are applied after gathering the lanes' values. "sum" and "mean" are not among
+# them: they are linear, so the back end adds the values up as it moves them. `a != a` is true for
+# NaN, which "max" and "min" propagate.
 COMBINE: dict[Any, Callable[[Any, Any], Any]] = {
     "max": lambda a, b: a if a != a or a >= b else b,
     "min": lambda a, b: a if a != a or a <= b else b,
@@ -26,38 +28,42 @@ HALVES = (torch.float16, torch.bfloat16)
 OPS = ("sum", "mean", *COMBINE)
 
 
-def check_op(op: Any, caller: str) -> None:
+def check_op(op: object, caller: str) -> None:
+    """Raise unless the user's `op` names a reduction."""
     if not isinstance(op, str) or op not in OPS:
         error = ValueError if isinstance(op, str) else TypeError
         raise error(f"{caller}: op is {op!r:.60}. Use one of {', '.join(map(repr, OPS))}.")
 
 
 def summable(tensor: Tensor) -> Tensor:
-    """Booleans are counted, as in `torch.sum`."""
+    """Convert booleans to integers, so that a sum counts them as `torch.sum` does."""
     return tensor.long() if tensor.dtype == torch.bool else tensor
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In a dtype whose sum overflows only if the mean would."""
+    """Convert to a dtype in which the sum for a mean does not overflow unless the mean would."""
     if tensor.dtype == torch.float16:
         return tensor.float()
     return tensor if is_inexact(tensor) else tensor.long()
 
 
 def accumulable(tensor: Tensor) -> Tensor:
-    """In at least single precision. A long sum in half precision stops growing."""
+    """Convert half precision to single, because a long sum in half precision stops growing."""
     return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def mean_from_sum(total: Tensor, count: int, like: Tensor) -> Tensor:
-    """The mean, from the sum of `count` widened tensors."""
+    """Return the mean, given the sum of `count` `widened` tensors and one of the originals."""
     divisible = total.layout == torch.strided or total.is_sparse
     mean = total / count if divisible else total * (1 / count)
     return mean.half() if like.dtype == torch.float16 else mean
 
 
 def combine(op: str, values: Sequence[Any], where: object) -> Any:
-    """Reduce tensors, arrays or numbers, in order."""
+    """Reduce tensors, arrays or numbers in order, with one of the ops in `COMBINE`.
+
+    `where` names the leaf at the start of an error message.
+    """
     first = values[0]
     if isinstance(first, Tensor):
         if op != "prod" and first.layout != torch.strided:
@@ -72,7 +78,7 @@ def combine(op: str, values: Sequence[Any], where: object) -> Any:
         needs = "real numbers" if op in ("max", "min") else "integers or booleans"
         raise TypeError(f"{where} is {kind}, but op {op!r} needs {needs}. Convert it first.")
     if op in ("max", "min") and isinstance(first, Tensor):
-        # Unlike a chain of `maximum`, this shares a tie's gradient evenly.
+        # Unlike a chain of `maximum` calls, `amax` divides the gradient evenly among tied values.
         reduce = lambda tensors: getattr(torch.stack(list(tensors)), "a" + op)(0)
         if first.is_contiguous():
             return reduce(values)

@@ -1,4 +1,7 @@
-"""Cut and concatenate sparse tensors. torch cannot differentiate either."""
+"""Split and concatenate sparse tensors differentiably, which torch itself cannot do.
+
+Each operation is the other's backward.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,12 @@ from fpar._torch.linear import Columns, Linear, apply
 
 
 def cut(tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
+    """Split a sparse tensor along `dim` into pieces of these sizes, in the same layout."""
     return [piece for (piece,) in apply(_Cut(dim, sizes), [[tensor]])]
 
 
 def concatenate(pieces: Sequence[Tensor], dim: int) -> Tensor:
+    """Join sparse tensors along `dim`, in the layout of the first."""
     sizes = [piece.size(dim) for piece in pieces]
     return apply(_Concatenate(dim, sizes), [[piece] for piece in pieces])[0][0]
 
@@ -28,11 +33,11 @@ class _AlongDim(Linear):
 
 class _Cut(_AlongDim):
     def run(self, columns: Columns) -> Columns:
-        ((whole,),) = columns
-        source = whole if whole.layout == torch.strided else whole.to_sparse_coo()
+        ((tensor,),) = columns
+        source = tensor if tensor.layout == torch.strided else tensor.to_sparse_coo()
         spans = pairwise(accumulate(self.sizes, initial=0))
-        rows = [torch.arange(*span, device=whole.device) for span in spans]
-        return [[_to_layout(source.index_select(self.dim, some), whole)] for some in rows]
+        indices = [torch.arange(*span, device=tensor.device) for span in spans]
+        return [[_to_layout(source.index_select(self.dim, rows), tensor)] for rows in indices]
 
     def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
         present = [grad for (grad,) in grads if grad is not None]
@@ -45,6 +50,7 @@ class _Cut(_AlongDim):
         return [[concatenate(pieces, self.dim)]]
 
     def zeros(self, like: Tensor, size: int) -> Tensor:
+        """Return the gradient of an unused piece with `size` rows."""
         shape = list(like.shape)
         shape[self.dim] = size
         layout = torch.strided if like.layout == torch.strided else torch.sparse_coo
@@ -56,8 +62,8 @@ class _Concatenate(_AlongDim):
         pieces = [piece for (piece,) in columns]
         if any(piece.layout == torch.strided for piece in pieces):  # A gradient may be dense.
             return [[torch.cat([piece.to_dense() for piece in pieces], self.dim)]]
-        whole = torch.cat([piece.to_sparse_coo() for piece in pieces], self.dim)
-        return [[_to_layout(whole, pieces[0])]]
+        joined = torch.cat([piece.to_sparse_coo() for piece in pieces], self.dim)
+        return [[_to_layout(joined, pieces[0])]]
 
     def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
         ((grad,),) = grads
@@ -66,6 +72,7 @@ class _Concatenate(_AlongDim):
 
 
 def _to_layout(tensor: Tensor, like: Tensor) -> Tensor:
+    """Convert a COO tensor to the layout of `like`. If `like` is dense, so is `tensor` already."""
     if like.layout == torch.strided:
         return tensor
     if like.is_sparse:

@@ -1,7 +1,8 @@
-"""Open a `TensorDict`. The tensordict package is optional, and never imported here.
+"""Treat a `TensorDict` as a container. The tensordict package is optional, and not imported here.
 
-Its entry in torch's registry will not do for splitting. That guesses the batch size of what it
-rebuilds, leaves per-row strings whole, and opens a lazy stack into rows rather than fields.
+Its own entry in torch's pytree registry is not suitable for splitting. That entry guesses the batch
+size of what it rebuilds, does not split per-row strings, and flattens a lazy stack into rows rather
+than fields.
 """
 
 from __future__ import annotations
@@ -16,13 +17,17 @@ from torch import Tensor
 from fpar._trees.leaves import is_array
 
 
-def is_tensordict(node: Any) -> bool:
+def is_tensordict(node: object) -> bool:
+    """Return whether this is a `TensorDict`, a tensorclass or another tensor collection."""
     library = sys.modules.get("tensordict")
     return library is not None and library.is_tensor_collection(type(node))
 
 
 def open_tensordict(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], Any]]:
-    """Keys, children and a builder. Entries that are not tensors become arrays of objects."""
+    """Return the node's keys, its children, and a function that builds it from new children.
+
+    Non-tensor entries become NumPy arrays of objects, so that they can be split by rows.
+    """
     library = sys.modules["tensordict"]
     entries = dict(node.items())
     keys, children = list(entries), [_unwrap(entry) for entry in entries.values()]
@@ -34,18 +39,23 @@ def open_tensordict(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any
         if device is not None and devices:
             device = devices.pop() if len(devices) == 1 else None
         cls = type(node) if isinstance(node, library.TensorDict) else library.TensorDict
-        twin = cls(
+        rebuilt = cls(
             {key: _wrap(value, entries[key], size) for key, value in zip(keys, values)},
             batch_size=size,
             device=device,
             names=node.names if len(size) == node.batch_dims and any(node.names) else None,
         )
-        return type(node).from_tensordict(twin) if library.is_tensorclass(node) else twin
+        return type(node).from_tensordict(rebuilt) if library.is_tensorclass(node) else rebuilt
 
     return keys, children, build
 
 
 def _batch_size(old: Sequence[int], before: list[Any], after: list[Any]) -> list[int]:
+    """Return the batch size for a rebuilt node, given its children `before` and `after`.
+
+    The old batch size is kept if it still fits. Otherwise the result is the leading sizes that the
+    new children have in common.
+    """
     pairs = [(a.shape, b.shape) for a, b in zip(before, after) if _has_shape(a) and _has_shape(b)]
     if all(new[: len(old)] == old for _, new in pairs):
         return list(old)
@@ -61,6 +71,7 @@ def _has_shape(value: Any) -> bool:
 
 
 def _unwrap(entry: Any) -> Any:
+    """Convert a non-tensor entry to an array of objects, or to its value if it is not batched."""
     library = sys.modules["tensordict"]
     constant = isinstance(entry, library.NonTensorData)
     if not (constant or isinstance(entry, library.NonTensorStack)):
@@ -74,6 +85,7 @@ def _unwrap(entry: Any) -> Any:
 
 
 def _wrap(value: Any, like: Any, size: list[int]) -> Any:
+    """Undo `_unwrap`. `like` is the original entry, and `size` is the new batch size."""
     library = sys.modules["tensordict"]
     if isinstance(value, Tensor):
         return value
@@ -88,6 +100,7 @@ def _wrap(value: Any, like: Any, size: list[int]) -> Any:
 
 
 def _stack(rows: Any, rank: int) -> Any:
+    """Convert an array of objects with `rank` dimensions to nested `NonTensorStack`s."""
     library = sys.modules["tensordict"]
     if rank == 0:
         return library.NonTensorData(rows)

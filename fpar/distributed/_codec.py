@@ -1,7 +1,11 @@
-"""Trees as JSON, with stand-ins for their tensors.
+"""Encode a tree as JSON for another process, leaving out the values of its tensors.
 
-Reading one never unpickles or imports. Containers are rebuilt from the reader's own tree where that
-has one like them in the same place, and otherwise from a class that is loaded already.
+None, booleans, numbers and strings stand for themselves. Every other node becomes a list that
+starts with a tag, such as `["tensor", ...]`, which the matching `Decoder._read_<tag>` reads.
+
+Decoding never unpickles or imports anything. A container is rebuilt from the receiver's own tree if
+that has a matching container in the same position, and otherwise from a class that is already
+loaded. Tensors are decoded as meta tensors.
 """
 
 from __future__ import annotations
@@ -23,31 +27,34 @@ from torch.nn.utils.rnn import PackedSequence
 from fpar._torch.transforms import untransformed
 from fpar._trees.containers import Container, build_dataclass, open_container
 from fpar._trees.leaves import holds_tensors, is_array
+from fpar._trees.specs import torch_name
 from fpar._trees.structure import MAX_DEPTH
 
-OWN = object()  # A leaf that is not sent. The reader gets what it has in that place itself.
+# A placeholder for a leaf that is not sent. It decodes as the receiver's own leaf in that position.
+OWN = object()
+# One encoded node: a JSON scalar, or a list that starts with a tag.
+Encoded = bool | int | float | str | list[Any] | None
 _JSON = (type(None), bool, int, float, str)
 _ITERABLE = {cls.__name__: cls for cls in (list, tuple, set, frozenset, torch.Size)}
 
 
 def qualified_name(cls: type) -> str:
+    """Return a name such as "collections:OrderedDict", which `loaded_class` can look up."""
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
-def loaded_class(name: str) -> Any:
-    """The class with this `qualified_name`, if its module has been imported."""
+def loaded_class(name: str) -> type[Any] | None:
+    """Return the class with this `qualified_name`, or None if its module is not imported."""
     module, _, path = name.partition(":")
-    found: Any = sys.modules.get(module)
+    found: object = sys.modules.get(module)
     for step in path.split("."):
-        found = getattr(found, "__dict__", {}).get(step)  # A lazy module's getattr would import.
+        # This reads `__dict__` because `getattr` on a lazy module could import something.
+        found = getattr(found, "__dict__", {}).get(step)
     return found if isinstance(found, type) else None
 
 
-def torch_name(constant: torch.dtype | torch.layout) -> str:
-    return str(constant).removeprefix("torch.")
-
-
 def torch_constant(name: str) -> Any:
+    """Return the dtype or the layout that has this `torch_name`."""
     found = vars(torch)[name]
     if not isinstance(found, (torch.dtype, torch.layout)):
         raise ValueError(f"fpar.distributed: {name!r:.60} is not a dtype or a layout.")
@@ -55,35 +62,37 @@ def torch_constant(name: str) -> Any:
 
 
 class Encoder:
-    """Writes one tree."""
+    """Encodes one tree. A tensor that appears in it twice is decoded as one tensor."""
 
     def __init__(self) -> None:
+        # Each tensor's number, by its id. Holding the tensor keeps the id from being reused.
         self._tensors: dict[int, tuple[int, Tensor]] = {}
 
-    def __call__(self, node: Any, depth: int = 0) -> Any:
+    def __call__(self, node: Any, depth: int = 0) -> Encoded:
         cls = type(node)
         if cls in _JSON:
             return node
         if depth > MAX_DEPTH:
             raise ValueError("fpar.distributed: a tree is nested too deeply, or contains itself.")
-        each = lambda values: [self(value, depth + 1) for value in values]
+        encode_all = lambda values: [self(value, depth + 1) for value in values]
         if isinstance(node, Tensor):
             number, _ = self._tensors.setdefault(id(node), (len(self._tensors), node))
             return ["tensor", number, torch_name(node.dtype), _shape(node), torch_name(node.layout)]
         if _ITERABLE.get(cls.__name__) is cls:
-            return ["items", cls.__name__, each(node)]
+            return ["items", cls.__name__, encode_all(node)]
         if cls is PackedSequence:
-            return ["packed", node.batch_sizes.tolist(), each([node[0], *node[2:]])]
+            return ["packed", node.batch_sizes.tolist(), encode_all([node[0], *node[2:]])]
         if opened := open_container(node):
             container, children = opened
-            name, context = qualified_name(cls), _identity(container.context)
-            return ["container", name, context, each(container.keys), each(children)]
+            name, context = qualified_name(cls), _digest(container.context)
+            return ["container", name, context, encode_all(container.keys), encode_all(children)]
         if is_array(node) and node.dtype.hasobject:
-            return ["objects", list(node.shape), each(node.flat)]
+            return ["objects", list(node.shape), encode_all(node.flat)]
         return _encode_leaf(node)
 
 
-def _encode_leaf(leaf: Any) -> Any:
+def _encode_leaf(leaf: Any) -> Encoded:
+    """Encode a leaf by value if its type is known, and otherwise by its class and a digest."""
     cls, numpy = type(leaf), sys.modules.get("numpy")
     if leaf is OWN:
         return ["own"]
@@ -102,24 +111,28 @@ def _encode_leaf(leaf: Any) -> Any:
     if numpy and isinstance(leaf, (numpy.ndarray, numpy.generic)) and leaf.dtype.names is None:
         shape = list(leaf.shape) if is_array(leaf) else None
         return ["array", leaf.dtype.str, shape, base64.b64encode(leaf.tobytes()).decode()]
-    return ["object", qualified_name(cls), None if holds_tensors(leaf) else _identity(leaf)]
+    return ["object", qualified_name(cls), None if holds_tensors(leaf) else _digest(leaf)]
 
 
 class Decoder:
-    """Reads one tree.
+    """Decodes one tree.
+
+    Each `_read_<tag>` method takes the receiver's own node in the same position, followed by the
+    fields that come after the tag.
 
     Args:
-        where: The start of an error message.
-        mimic: Give the reader's own tensors, where they fit, rather than stand-ins.
+        where: The start of an error message, which names the function and the tree.
+        mimic: Whether to return the receiver's own tensor, instead of a meta tensor, wherever it
+            has the same dtype and shape.
     """
 
     def __init__(self, where: str, mimic: bool = False) -> None:
         self._where, self._mimic = where, mimic
         self._tensors: dict[int, Tensor] = {}
 
-    def __call__(self, data: Any, own: Any) -> Any:
-        """The tree, given the reader's `own` counterpart of it."""
-        if type(data) is not list:
+    def __call__(self, data: Encoded, own: Any) -> Any:
+        """Return the decoded tree. `own` is the receiver's counterpart of it."""
+        if not isinstance(data, list):
             return data
         return getattr(self, f"_read_{data[0]}")(own, *data[1:])
 
@@ -130,84 +143,88 @@ class Decoder:
             dtype = torch_constant(name)
             fits = isinstance(own, Tensor) and own.dtype == dtype and _shape(own) == shape
             if not (self._mimic and fits):
-                own = _stand_in(shape, dtype, torch_constant(layout))
+                own = _meta_tensor(shape, dtype, torch_constant(layout))
             self._tensors[number] = own
         return self._tensors[number]
 
-    def _read_items(self, own: Any, name: str, items: list[Any]) -> Any:
+    def _read_items(self, own: Any, name: str, items: list[Encoded]) -> Any:
+        # The sender may have more items. The receiver's last item is the counterpart of those.
         ours = own if isinstance(own, (list, tuple)) and own else [None]
         return _ITERABLE[name]([self(x, ours[min(i, len(ours) - 1)]) for i, x in enumerate(items)])
 
-    def _read_packed(self, own: Any, sizes: list[int], children: list[Any]) -> PackedSequence:
+    def _read_packed(self, own: Any, sizes: list[int], children: list[Encoded]) -> PackedSequence:
         ours = [own[0], *own[2:]] if type(own) is PackedSequence else [None] * 3
         data, *indices = map(self, children, ours)
         batch_sizes = torch.tensor(sizes, dtype=torch.long, device="cpu")
         return PackedSequence._make((data, batch_sizes, *indices))
 
     def _read_container(
-        self, own: Any, name: str, context: Any, keys: list[Any], children: list[Any]
+        self, own: Any, name: str, context: str | None, keys: list[Any], children: list[Encoded]
     ) -> Any:
         opened = open_container(own)
         ours = dict(zip(opened[0].keys, opened[1])) if opened else {}
         keys = self._read_items(list(ours), "list", keys)
         values = [self(child, ours.get(key)) for key, child in zip(keys, children)]
-        if opened and _is_like(opened[0], name, context, keys):
+        if opened and _matches(opened[0], name, context, keys):
             return opened[0].build(values)
-        cls = self._class(own, name)
+        cls = self._find_class(own, name)
         if cls is not None and issubclass(cls, tuple) and hasattr(cls, "_make"):
             return cls._make(values)
         if cls is not None and issubclass(cls, Mapping):
-            twin = dict.__new__(cls) if issubclass(cls, dict) else cls({})
+            kind: type[Any] = cls
+            mapping = dict.__new__(kind) if issubclass(cls, dict) else kind({})
             for key, value in zip(keys, values):
-                twin[key] = value
-            return twin
+                mapping[key] = value
+            return mapping
         if cls is None or context is not None or not dataclasses.is_dataclass(cls):
-            raise self._cannot_travel(name)
-        return build_dataclass(cls, keys, values)  # type: ignore[arg-type]
+            raise self._cannot_send(name)
+        return build_dataclass(cls, keys, values)
 
-    def _read_objects(self, own: Any, shape: list[int], items: list[Any]) -> Any:
+    def _read_objects(self, own: Any, shape: list[int], items: list[Encoded]) -> Any:
         array = sys.modules["numpy"].empty(len(items), dtype=object)
         for i, item in enumerate(self._read_items(is_array(own) and list(own.flat), "list", items)):
             array[i] = item
         return array.reshape(shape)
 
-    def _read_array(self, own: Any, dtype: str, shape: list[int] | None, data: str) -> Any:
+    def _read_array(self, own: object, dtype: str, shape: list[int] | None, data: str) -> Any:
         array = sys.modules["numpy"].frombuffer(bytearray(base64.b64decode(data)), dtype)
         return array[0] if shape is None else array.reshape(shape)
 
-    def _read_enum(self, own: Any, name: str, member: str) -> Any:
-        cls = self._class(own, name)
+    def _read_enum(self, own: object, name: str, member: str) -> Enum:
+        cls = self._find_class(own, name)
         if cls is None or not issubclass(cls, Enum) or member not in cls.__members__:
-            raise self._cannot_travel(name)
+            raise self._cannot_send(name)
         return cls[member]
 
-    def _read_object(self, own: Any, name: str, identity: str | None) -> Any:
-        if identity is None or _encode_leaf(own) != ["object", name, identity]:
-            raise self._cannot_travel(name)
+    def _read_object(self, own: object, name: str, digest: str | None) -> object:
+        """An arbitrary object is never sent, so the receiver must have an equal one."""
+        if digest is None or _encode_leaf(own) != ["object", name, digest]:
+            raise self._cannot_send(name)
         return own
 
-    def _read_own(self, own: Any) -> Any:
+    def _read_own(self, own: object) -> object:
         return own
 
-    def _read_bytes(self, own: Any, data: str) -> bytes:
+    def _read_bytes(self, own: object, data: str) -> bytes:
         return base64.b64decode(data)
 
-    def _read_complex(self, own: Any, real: float, imaginary: float) -> complex:
+    def _read_complex(self, own: object, real: float, imaginary: float) -> complex:
         return complex(real, imaginary)
 
-    def _read_dtype(self, own: Any, name: str) -> torch.dtype:
+    def _read_dtype(self, own: object, name: str) -> torch.dtype:
         return torch_constant(name)
 
-    def _read_device(self, own: Any, name: str) -> torch.device:
+    def _read_device(self, own: object, name: str) -> torch.device:
         return torch.device(name)
 
-    def _read_path(self, own: Any, concrete: bool, text: str) -> pathlib.PurePath:
+    def _read_path(self, own: object, concrete: bool, text: str) -> pathlib.PurePath:
         return pathlib.Path(text) if concrete else pathlib.PurePath(text)
 
-    def _class(self, own: Any, name: str) -> Any:
+    def _find_class(self, own: object, name: str) -> type[Any] | None:
+        """Return the named class. `own` is tried first, since a local class cannot be looked up."""
         return type(own) if qualified_name(type(own)) == name else loaded_class(name)
 
-    def _cannot_travel(self, name: str) -> TypeError:
+    def _cannot_send(self, name: str) -> TypeError:
         return TypeError(
             f"{self._where} has a {name.rpartition(':')[2].rpartition('.')[2]} that fpar cannot "
             "open, and that is not the same in every process. Only tensors, arrays, text, numbers "
@@ -215,7 +232,8 @@ class Decoder:
         )
 
 
-def _stand_in(shape: list[int], dtype: torch.dtype, layout: torch.layout) -> Tensor:
+def _meta_tensor(shape: list[int], dtype: torch.dtype, layout: torch.layout) -> Tensor:
+    """Return a meta tensor of any layout, outside any `torch.func` transform."""
     with untransformed():
         if layout in (torch.strided, torch.sparse_coo):
             return torch.empty(shape, dtype=dtype, layout=layout, device="meta")
@@ -233,20 +251,25 @@ def _shape(tensor: Tensor) -> list[int]:
     return list(tensor.shape)
 
 
-def _is_like(container: Container, name: str, context: Any, keys: list[Any]) -> bool:
-    ours = qualified_name(container.type), _identity(container.context), list(container.keys)
+def _matches(container: Container, name: str, context: str | None, keys: list[Any]) -> bool:
+    """Return whether the receiver's container has the encoded class, context and keys."""
+    ours = qualified_name(container.type), _digest(container.context), list(container.keys)
     return ours == (name, context, keys)
 
 
-def _identity(value: Any) -> str | None:
-    """Text that is equal for equal objects. The pickle is only hashed."""
+def _digest(value: object) -> str | None:
+    """Return a hash that is equal for equal objects in different processes.
+
+    It hashes the object's repr, or its pickle if the repr contains an address. The pickle is never
+    sent or loaded.
+    """
     if value is None:
         return None
     text = repr(value).encode(errors="replace")
     if b" at 0x" in text:
         try:
             text = pickle.dumps(value)
-        except Exception:  # A local class or a lambda, as a rule.
+        except Exception:  # This is usually an instance of a local class, or a lambda.
             text = repr(
                 [getattr(value, "__qualname__", ""), getattr(value, "__dict__", 0)]
             ).encode()

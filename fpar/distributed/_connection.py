@@ -1,7 +1,13 @@
-"""The job's process groups, and a wait on them that notices when a process is gone.
+"""The job's process groups, and a way to wait on them that notices when a process is gone.
 
-Gloo cannot say whether a receive is done without waiting for it, but it writes straight into the
-buffer. So a process that has waited for a while looks there, for whoever has said farewell.
+A process that leaves the job sends a *shutdown notice* to each of the others, which have posted a
+receive for it in advance. Gloo cannot tell whether a receive has finished without blocking on it,
+but it writes directly into the receive buffer. So a process that has been waiting for a while looks
+in those buffers to see who has left.
+
+A notice is the text "<operations> <reason>", where the first field is the number of operations that
+the sender had started, or "!" if the job has failed. It is padded with zeros, and its last byte is
+1 so that the receiver can tell when all of it has arrived.
 """
 
 from __future__ import annotations
@@ -11,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -19,78 +25,107 @@ from torch import Tensor
 
 from fpar._threads.rendezvous import summary
 
-_SLICE = timedelta(seconds=0.25)
-_PROBE_SECONDS = 1.0  # Each probe leaves a receive that never completes, so they are spaced out.
-_LINGER_SECONDS = 1.0
-_FAREWELL_BYTES = 512
-_FAREWELL, _NEVER_SENT = 1, 2  # Tags.
-_AGAIN = "Call fpar.distributed.init() in every process to start again."
+_POLL_INTERVAL = timedelta(seconds=0.25)
+# The time between probes for dead processes. Each probe leaves behind a receive that never
+# completes, so they should not be frequent.
+_PROBE_SECONDS = 1.0
+_CLOSE_SECONDS = 1.0  # How long `close` waits for the other processes' notices.
+_NOTICE_BYTES = 512
+_NOTICE_TAG, _PROBE_TAG = 1, 2  # Nothing is ever sent with the probe's tag.
+_RESTART_ADVICE = "Call fpar.distributed.init() in every process to start again."
 
 
 class JobError(RuntimeError):
     """The job has ended because of another process, or of the network."""
 
 
+class PendingCall(Protocol):
+    """A call that the other processes are making too, and so must be told of if it fails."""
+
+    def announce(self, error: BaseException) -> None:
+        """Tell the other processes that this one has raised."""
+
+
 def as_tensor(data: bytearray) -> Tensor:
+    """Return a tensor of bytes that shares the memory of `data`."""
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
 class Connection:
-    """This process's connection to the others.
+    """This process's connection to the other processes of the job.
 
     Attributes:
-        control: A Gloo group, for headers.
-        data: The group for tensors, which on the CPU is the same one.
-        operations: How many headers and transfers have been started.
+        control: A Gloo group for handshakes and shutdown notices. It is None after `close`.
+        data: The group for tensors. On the CPU it is the same group as `control`.
+        operations: The number of handshakes and transfers that have been started.
         calls: The number of the latest call. Processes that are in step agree on it.
-        broken: Why the link can no longer be used.
+        unentered: The channel of a call that is still checking its arguments, if there is one.
+        broken: The reason why the connection can no longer be used, or None while it works.
+        last_fault: This process's latest error, if it has sent nothing since reporting that.
+        unfinished: Operations that nobody waits for any more, held until they complete.
+        gradient_orders: For each recent set of parameters, the order in which their gradients
+            became ready. The reducer plans its buckets from this.
     """
 
     def __init__(self, backend: str, device: torch.device, timeout: float) -> None:
         self.backend, self.device, self.timeout = backend, device, timeout
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        late = timedelta(seconds=timeout + 10)  # So that ours comes first, and names the process.
-        self.control: Any = dist.new_group(backend="gloo", timeout=late)
-        self.data: Any = self.control
+        # The groups' own timeout is longer so that ours expires first, since ours names the
+        # process.
+        group_timeout = timedelta(seconds=timeout + 10)
+        self.control: dist.ProcessGroup | None = dist.new_group(
+            backend="gloo", timeout=group_timeout
+        )
+        self.data: dist.ProcessGroup | None = self.control
         if backend != "gloo":
-            self.data = dist.new_group(backend=backend, timeout=late)
+            self.data = dist.new_group(backend=backend, timeout=group_timeout)
         self.operations = self.calls = 0
-        self.unentered: Any = None  # The channel of a call that is still checking its arguments.
-        self._user = threading.RLock()
+        self.unentered: PendingCall | None = None
+        self._thread_lock = threading.RLock()
         self.broken: str | None = None
-        self.last_fault: str | None = None  # This process's, if it is the last thing that it sent.
-        self.unfinished: list[Any] = []  # Operations that nobody waits for.
+        self.last_fault: str | None = None
+        self.unfinished: list[dist.Work] = []
         self.gradient_orders: dict[str, list[int]] = {}
-        self._farewells = {
-            peer: bytearray(_FAREWELL_BYTES) for peer in range(self.size) if peer != self.rank
+        self._notices = {
+            peer: bytearray(_NOTICE_BYTES) for peer in range(self.size) if peer != self.rank
         }
-        self._posted: list[Any] = [
-            dist.irecv(as_tensor(inbox), peer, self.control, _FAREWELL)
-            for peer, inbox in self._farewells.items()
+        # The sends and receives of notices, which must be kept alive while they are in flight.
+        self._posted: list[dist.Work | None] = [
+            dist.irecv(as_tensor(inbox), peer, self.control, _NOTICE_TAG)
+            for peer, inbox in self._notices.items()
         ]
 
-    def start(self, operation: Callable[..., Any], *args: Any, group: Any) -> Any:
-        """Begin a collective of `torch.distributed`."""
+    def start(
+        self, operation: Callable[..., dist.Work], *args: object, group: dist.ProcessGroup | None
+    ) -> dist.Work:
+        """Start a collective of `torch.distributed` without waiting for it."""
         if self.broken is not None:
-            raise JobError(f"fpar.distributed: the job has ended: {self.broken}. {_AGAIN}")
+            raise JobError(f"fpar.distributed: the job has ended: {self.broken}. {_RESTART_ADVICE}")
         self.operations += 1
         return operation(*args, group=group, async_op=True)
 
-    def finish(self, work: Any, action: str) -> None:
-        """Wait for an operation on the data group."""
+    def finish(self, work: dist.Work, action: str) -> None:
+        """Wait for an operation on the data group. `action` starts the message of any error."""
         if self.data is self.control:
             self.wait(work, action)
         else:
-            work.wait()  # It orders the streams. With a timeout it would block the host.
+            work.wait()  # This only orders the streams. With a timeout it would block the CPU.
 
     def wait(
         self,
-        work: Any,
+        work: dist.Work,
         action: str,
         enough: Callable[[], bool] = bool,
         missing: Callable[[], list[int]] = list,
     ) -> None:
-        """Wait for Gloo, or until what has arrived is `enough`. `missing` is who has not come."""
+        """Wait for a Gloo operation, and raise `JobError` if a process has gone or time runs out.
+
+        Args:
+            action: The start of an error's message.
+            enough: Returns True if the data that has arrived so far makes further waiting
+                pointless. By default it never does.
+            missing: Returns the ranks that have not answered, for the message about a timeout.
+        """
         began = probed = time.monotonic()
         while not _completes(work):
             if enough():
@@ -99,7 +134,7 @@ class Connection:
             now, failure = time.monotonic(), _failure(work)
             reason = None
             if failure is not None or now - probed > _PROBE_SECONDS:
-                reason, probed = self._death(), now
+                reason, probed = self._find_dead_peers(), now
             reason = reason or self.departure(finished_too=failure is not None) or failure
             if reason is None and now - began > self.timeout:
                 who = _names(missing()) or "another process"
@@ -108,14 +143,17 @@ class Connection:
                 self.give_up(action, reason)
 
     def give_up(self, action: str, reason: str) -> NoReturn:
-        """End the job in every process."""
+        """End the job in every process, and raise `JobError` in this one."""
         self._end(f"! {reason}", reason)
-        raise JobError(f"{action}: {reason}. {_AGAIN}")
+        raise JobError(f"{action}: {reason}. {_RESTART_ADVICE}")
 
     @contextlib.contextmanager
     def reserved(self, caller: str) -> Iterator[None]:
-        """A stretch in which no other thread may talk: messages are paired by their order."""
-        if not self._user.acquire(blocking=False):
+        """Reserve the connection for this thread, or raise if another thread is using it.
+
+        Processes pair their messages by order, so two threads must not send at once.
+        """
+        if not self._thread_lock.acquire(blocking=False):
             raise RuntimeError(
                 f"{caller}: another thread of this process is in a call on the job's devices. "
                 "Make those calls from one thread, in the same order in every process."
@@ -123,11 +161,11 @@ class Connection:
         try:
             yield
         finally:
-            self._user.release()
+            self._thread_lock.release()
 
     @contextlib.contextmanager
     def committed(self) -> Iterator[None]:
-        """A stretch in which the others count on this process, so that an error ends the job."""
+        """Enclose code that the other processes rely on, so that an error in it ends the job."""
         try:
             yield
         except BaseException as error:
@@ -136,8 +174,12 @@ class Connection:
             raise
 
     def departure(self, finished_too: bool = False) -> str | None:
-        """Why another process has left. One that did its part of every operation may not count."""
-        for inbox in self._farewells.values():
+        """Return the reason from another process's shutdown notice, or None if there is none.
+
+        A process that left normally, after starting every operation that this one has started,
+        holds nothing up. Its notice counts only if `finished_too` is true.
+        """
+        for inbox in self._notices.values():
             if inbox[-1]:
                 done, _, reason = inbox[:-1].rstrip(b"\0").decode(errors="ignore").partition(" ")
                 if finished_too or done == "!" or int(done) < self.operations:
@@ -145,59 +187,69 @@ class Connection:
         return None
 
     def close(self, error: BaseException | None = None) -> None:
-        """Leave the job, after `error` if that is why."""
+        """Leave the job and destroy the groups. `error` is the reason for leaving, if any."""
         if self.broken is not None and self.data is not self.control:
-            self.data.abort()  # Destroying it would wait for what is in flight to a dead process.
+            assert self.data is not None
+            self.data.abort()  # Destroying the group would wait for transfers to a dead process.
         reason = f"process {self.rank} has left the job"
         if fault := self.last_fault if error is None else summary(error):
             reason += f" after {fault}"
         self._end(f"{self.operations} {reason}", reason)
-        # Closing a connection discards what is still on its way.
-        deadline = time.monotonic() + _LINGER_SECONDS
-        while time.monotonic() < deadline and not all(box[-1] for box in self._farewells.values()):
+        # Closing a socket discards the data that is still in flight, so wait for the others first.
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while time.monotonic() < deadline and not all(box[-1] for box in self._notices.values()):
             time.sleep(0.005)
-        for peer in self._farewells:
-            # A group cannot be destroyed while it waits. A receive that times out ends all waits.
+        for peer in self._notices:
+            # A group cannot be destroyed while it has pending receives. When one receive times out,
+            # Gloo cancels them all.
             with contextlib.suppress(RuntimeError):
                 self._probe(peer).wait(timedelta(milliseconds=1))
         self._posted, self.unfinished = [], []
         for group in dict.fromkeys([self.data, self.control]):
-            with contextlib.suppress(ValueError, AssertionError):  # Its owner destroyed all groups.
+            # This fails if the user has already destroyed the default group, and with it all
+            # others.
+            with contextlib.suppress(ValueError, AssertionError):
                 dist.destroy_process_group(group)
         self.control = self.data = None
 
-    def _end(self, farewell: str, reason: str) -> None:
+    def _end(self, notice: str, reason: str) -> None:
+        """Mark the connection as broken and send the shutdown notice, unless already done."""
         if self.broken is not None:
             return
         self.broken = reason
-        text = farewell.encode(errors="replace")[: _FAREWELL_BYTES - 1]
-        message = as_tensor(bytearray(text.ljust(_FAREWELL_BYTES - 1, b"\0") + b"\1"))
-        for peer in self._farewells:
+        assert self.control is not None
+        text = notice.encode(errors="replace")[: _NOTICE_BYTES - 1]
+        message = as_tensor(bytearray(text.ljust(_NOTICE_BYTES - 1, b"\0") + b"\1"))
+        for peer in self._notices:
             with contextlib.suppress(RuntimeError):
-                self._posted.append(self.control.send([message], peer, _FAREWELL))
+                self._posted.append(self.control.send([message], peer, _NOTICE_TAG))
 
-    def _death(self) -> str | None:
-        """Name the processes whose connections closed with no farewell."""
+    def _find_dead_peers(self) -> str | None:
+        """Return a message naming any processes whose sockets closed without a notice."""
         dead = []
-        for peer, inbox in self._farewells.items():
+        for peer, inbox in self._notices.items():
             try:
                 self._probe(peer)
             except RuntimeError:
                 dead += [] if inbox[-1] else [peer]
         return f"{_names(dead)} died or lost its connection" if dead else None
 
-    def _probe(self, peer: int) -> Any:
-        return self.control.recv([as_tensor(bytearray(1))], peer, _NEVER_SENT)
+    def _probe(self, peer: int) -> dist.Work:
+        """Post a receive that nothing will match. Gloo raises if the peer's socket has closed."""
+        assert self.control is not None
+        return self.control.recv([as_tensor(bytearray(1))], peer, _PROBE_TAG)
 
 
-def _completes(work: Any) -> bool:
+def _completes(work: dist.Work) -> bool:
+    """Wait for up to one poll interval, and return whether the operation has succeeded."""
     try:
-        return work.wait(_SLICE)
+        return work.wait(_POLL_INTERVAL)
     except RuntimeError:
         return work.is_completed() and _failure(work) is None
 
 
-def _failure(work: Any) -> str | None:
+def _failure(work: dist.Work) -> str | None:
+    """Return a description of the operation's error, or None if it has not failed."""
     try:
         if work.is_completed():
             work.wait()

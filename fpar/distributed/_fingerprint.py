@@ -1,4 +1,4 @@
-"""Describe a call's arguments cheaply, so that processes can tell whether theirs differ."""
+"""Describe a call's arguments cheaply, so that the processes can check that they agree on them."""
 
 from __future__ import annotations
 
@@ -14,15 +14,20 @@ from fpar._partition.argument import Argument
 from fpar._torch.context import autocast_off
 from fpar._torch.transforms import untransformed
 from fpar._trees.leaves import is_array, is_number, is_sequence
+from fpar._trees.specs import describe
 from fpar.distributed._connection import as_tensor
 from fpar.distributed._handshake import Check
 
-# A tensor of up to twice this many elements is read whole, and a larger one at even steps.
+# The checksum covers every element of a tensor with fewer than twice this many elements. A larger
+# tensor is sampled at regular intervals.
 SAMPLES = 1024
 
 
 def checks(arguments: Iterable[Argument], values: bool) -> list[Check]:
-    """What each leaf is. The tensors' `values` count only if asked for."""
+    """Return the path and a description of each of the arguments' leaves.
+
+    A tensor's description includes a checksum of its elements only if `values` is true.
+    """
     found = [
         (path, leaf, dim)
         for argument in arguments
@@ -41,14 +46,13 @@ def checks(arguments: Iterable[Argument], values: bool) -> list[Check]:
     return results
 
 
-def describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype} of shape {'ragged' if tensor.is_nested else tuple(tensor.shape)}"
-
-
 def checksums(tensors: list[Tensor]) -> list[int]:
-    """A checksum of a sample of each tensor, at the cost of one copy from each device."""
+    """Return a checksum of a sample of each tensor, or 0 for a tensor that cannot be sampled.
+
+    This costs one copy to the CPU for each combination of device and dtype.
+    """
     results = [0] * len(tensors)
-    alike: dict[Any, dict[int, Tensor]] = {}
+    alike: dict[tuple[torch.dtype, torch.device], dict[int, Tensor]] = {}
     with untransformed(), torch.no_grad(), autocast_off():
         for i, tensor in enumerate(tensors):
             if (sample := _sample(torch.func.debug_unwrap(tensor))) is not None:
@@ -63,6 +67,7 @@ def checksums(tensors: list[Tensor]) -> list[int]:
 
 
 def _sample(tensor: Tensor) -> Tensor | None:
+    """Return a vector of evenly spaced elements, or None if the tensor has none to read."""
     if tensor.layout != torch.strided:
         if tensor.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc):
             return None
@@ -71,13 +76,14 @@ def _sample(tensor: Tensor) -> Tensor | None:
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if not count or wrapper or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return None
-    step = count // SAMPLES | 1  # Odd, so as not to keep to one column.
+    step = count // SAMPLES | 1  # An odd step is less likely to stay in a single column.
     if tensor.is_contiguous():
         return tensor.as_strided([-(-count // step)], [step])
     return tensor.reshape(-1)[::step]
 
 
 def _describe_plain(leaf: Any) -> str:
+    """Describe a leaf that is not a tensor. An unknown object is described only by its type."""
     if leaf is None or is_number(leaf) or isinstance(leaf, (str, bytes)):
         text = repr(leaf)
         return text if len(text) <= 60 else f"{text:.40}... with fingerprint {_crc(text)}"

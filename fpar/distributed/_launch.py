@@ -14,8 +14,10 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection as Pipe
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple, TypeVar
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple, TypeVar, cast
 
 from fpar._devices.discovery import accelerators, devices, is_integer
 from fpar.distributed import _job as job
@@ -25,32 +27,39 @@ from fpar.distributed._connection import JobError
 T = TypeVar("T")
 
 MAX_PROCESSES = 256
-_GRACE_SECONDS = 3.0  # For a process to exit, or to report the error that another's follows from.
+# How long to wait for a process to exit, or for it to report the error that caused another's.
+_GRACE_SECONDS = 3.0
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _PR_SET_PDEATHSIG = 1
 
 
 class _Outcome(NamedTuple):
-    value: bytes | None  # The pickled result or exception.
-    trace: str | None = None  # If it failed.
-    secondary: bool = False  # It failed only because another process did.
+    """What a process sends to its parent when it has finished."""
+
+    value: bytes | None  # The pickled result or exception. None if the exception was not pickled.
+    trace: str | None = None  # The formatted traceback if the process failed, and otherwise None.
+    secondary: bool = False  # Whether it failed only because another process did.
 
 
 def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
-    """The results of `fn(*args)` in each of some fresh processes, which form one job.
+    """Run `fn(*args)` in new processes that form one job, and return each process's result.
 
     >>> total = lambda x: fpar.reduce(fpar.scatter(x)).item()
     >>> fpar.distributed.launch(total, torch.tensor([1, 2]), processes=2)
     [3, 3]
 
-    The job has been joined when `fn` starts, and listens on loopback only. If a process raises,
-    the others are stopped and its exception is raised here. None outlives this call or this
-    process. It needs the `launch` extra: `pip install cloudpickle loky`.
+    Each process has already joined the job when `fn` starts. The job listens only on the loopback
+    interface. If a process raises, the others are stopped and its exception is raised here. No
+    process outlives this call or the calling process.
+
+    This needs the `launch` extra: `pip install cloudpickle loky`.
 
     Args:
-        fn: It is sent by value, so it may be a lambda or come from a notebook's cell.
-        *args: Each process gets a copy.
-        processes: How many. Each takes an accelerator if there are enough, or else some cores.
+        fn: The function to run. It is sent by value, so it may be a lambda or come from a
+            notebook's cell.
+        *args: The function's arguments. Each process gets a copy.
+        processes: The number of processes. Each gets an accelerator if there are enough for all,
+            and otherwise a share of the CPU's cores.
     """
     if not callable(fn):
         raise TypeError(f"launch: fn must be callable, not a {type(fn).__name__}.")
@@ -63,8 +72,9 @@ def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
     except ImportError as missing:
         raise ImportError(f"launch: {missing}. Run pip install cloudpickle loky.") from missing
     task = cloudpickle.dumps((fn, args))
-    # Unlike multiprocessing's, these are neither forked nor made to run the main script again.
-    context, workers = get_context("loky"), {}
+    # Unlike multiprocessing, loky neither forks nor runs the main script again in each process.
+    context = get_context("loky")
+    workers: dict[Pipe, BaseProcess] = {}  # In order of rank, keyed by the parent's end of a pipe.
     with tempfile.TemporaryDirectory(prefix="fpar-", ignore_cleanup_errors=True) as folder:
         with open(os.path.join(folder, "task"), "wb") as file:
             file.write(task)
@@ -72,7 +82,7 @@ def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
             for rank in range(processes):
                 ours, theirs = context.Pipe()
                 env = _environment(rank, processes)
-                workers[ours] = context.Process(target=_serve, args=(theirs, folder), env=env)
+                workers[ours] = context.Process(target=_worker_main, args=(theirs, folder), env=env)
                 workers[ours].start()
                 theirs.close()
             results = _results(workers)
@@ -84,6 +94,7 @@ def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
 
 
 def _environment(rank: int, size: int) -> dict[str, str]:
+    """Return the environment variables for one process, with the names that `torchrun` uses."""
     threads = max(1, len(devices("cpu")) // size)
     return {
         **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
@@ -93,14 +104,16 @@ def _environment(rank: int, size: int) -> dict[str, str]:
     }
 
 
-def _results(workers: dict[Any, Any]) -> list[Any]:
+def _results(workers: dict[Pipe, BaseProcess]) -> list[Any]:
+    """Wait for every process's result, or raise the error that caused the job to fail."""
     outcomes: dict[int, _Outcome] = {}
     pending, deadline = {pipe: rank for rank, pipe in enumerate(workers)}, float("inf")
     while pending and time.monotonic() < deadline:
-        for pipe in wait(list(pending), 0.1):
+        for pipe in cast("list[Pipe]", wait(list(pending), 0.1)):
             rank = pending.pop(pipe)
             outcome = outcomes[rank] = _receive(pipe, workers[pipe], rank)
             if outcome.trace is not None:
+                # Stop at once for an original error. For a secondary one, wait for its cause.
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS * outcome.secondary)
     if failed := [rank for rank, outcome in outcomes.items() if outcome.trace is not None]:
         rank = min(failed, key=lambda rank: (outcomes[rank].secondary, rank))
@@ -108,7 +121,7 @@ def _results(workers: dict[Any, Any]) -> list[Any]:
     return [pickle.loads(outcomes[rank].value or b"") for rank in range(len(workers))]
 
 
-def _receive(pipe: Any, worker: Any, rank: int) -> _Outcome:
+def _receive(pipe: Pipe, worker: BaseProcess, rank: int) -> _Outcome:
     try:
         return pipe.recv()
     except (EOFError, OSError):
@@ -119,6 +132,7 @@ def _receive(pipe: Any, worker: Any, rank: int) -> _Outcome:
 
 
 def _exception(outcome: _Outcome, rank: int) -> BaseException:
+    """Return a process's exception with its traceback as a note, or else a `RuntimeError`."""
     note = f"launch: raised in process {rank}:\n{outcome.trace}"
     try:
         error = pickle.loads(outcome.value or b"")
@@ -128,10 +142,12 @@ def _exception(outcome: _Outcome, rank: int) -> BaseException:
     return error
 
 
-def _stop(workers: dict[Any, Any]) -> None:
+def _stop(workers: dict[Pipe, BaseProcess]) -> None:
+    """Kill the processes that are still running, and release their resources."""
     started = [worker for worker in workers.values() if worker.pid is not None]
     for worker in started:
         if worker.exitcode is None:
+            assert worker.pid is not None
             with suppress(ProcessLookupError):
                 os.kill(worker.pid, signal.SIGKILL)
     for worker in started:
@@ -140,10 +156,11 @@ def _stop(workers: dict[Any, Any]) -> None:
         pipe.close()
 
 
-def _serve(pipe: Any, folder: str) -> None:
+def _worker_main(pipe: Pipe, folder: str) -> None:
+    """Join the job, run the task that is stored in `folder`, and send the outcome to the parent."""
     import cloudpickle
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and stops everyone.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and stops us.
     _die_with_parent(pipe, folder)
     size, failure = int(os.environ["WORLD_SIZE"]), None
     try:
@@ -163,12 +180,14 @@ def _serve(pipe: Any, folder: str) -> None:
     job.leave(failure)
 
 
-def _die_with_parent(pipe: Any, folder: str) -> None:
+def _die_with_parent(pipe: Pipe, folder: str) -> None:
+    """Make this process exit if its parent dies."""
+
     def watch() -> None:
         wait([pipe])  # The parent never writes, so this returns only when its end has closed.
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
 
     threading.Thread(target=watch, name="fpar-parent", daemon=True).start()
-    if sys.platform == "linux":  # This works even while a call into C holds the interpreter.
+    if sys.platform == "linux":  # Unlike the thread, this works while a C call holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

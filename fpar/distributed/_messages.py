@@ -1,29 +1,41 @@
-"""Pack plain tensors of any dtype and layout into bytes, which every back end carries intact."""
+"""Pack plain tensors of any dtype and layout into bytes, which every back end carries intact.
+
+A message has two parts. Its *specs* describe the tensors and travel as JSON. Its buffer holds their
+values. A sparse tensor is sent as its dense parts, which are its indices and its values.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fpar._devices.packing import FlatLayout
 from fpar._torch.sizes import sparse_parts
-from fpar.distributed._codec import torch_constant, torch_name
+from fpar._trees.specs import TensorSpec, dense_strides, torch_name
+from fpar.distributed._codec import torch_constant
 
-_ALIGNMENT = 16  # The widest element.
-Spec = list[Any]  # JSON: the layout, then [dtype, shape, strides] or [shape, parts' specs].
+# The JSON form of one tensor, which is one of these:
+#     ["strided", dtype, shape, strides or None if it is contiguous]
+#     [sparse layout, shape, the specs of its dense parts]
+Spec = list[Any]
 
 
 class Message:
-    """Some tensors on their way out, and the `specs` that the receiver needs."""
+    """Tensors that are about to be sent.
+
+    Attributes:
+        specs: A `Spec` for each tensor, which the receiver passes to `size` and `read`.
+    """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._parts: list[tuple[Tensor, Spec]] = []
+        self._parts: list[Tensor] = []
         self.specs = list(map(self._add, tensors))
 
     def _add(self, tensor: Tensor) -> Spec:
+        """Append the tensor's dense parts to the message, and return its spec."""
         if tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn:
             raise TypeError(
                 "fpar.distributed: only strided and sparse tensors can be sent, not nested, "
@@ -32,57 +44,49 @@ class Message:
         if tensor.layout != torch.strided:
             parts = sparse_parts(tensor.coalesce() if tensor.is_sparse else tensor)
             return [torch_name(tensor.layout), list(tensor.shape), list(map(self._add, parts))]
-        strides = None if tensor.is_contiguous() else dense_strides(tensor)
-        spec = ["strided", torch_name(tensor.dtype), list(tensor.shape), strides]
-        self._parts.append((tensor, spec))
-        return spec
+        self._parts.append(tensor)
+        strides = None if tensor.is_contiguous() else list(dense_strides(tensor))
+        return ["strided", torch_name(tensor.dtype), list(tensor.shape), strides]
 
     def write(self, buffer: Tensor) -> None:
-        slots = _Slots(buffer)
-        for tensor, spec in self._parts:
-            slots.next(spec).copy_(tensor)
+        """Copy the tensors into a vector of `size(self.specs)` bytes."""
+        for view, part in zip(_layout(self.specs).views(buffer), self._parts):
+            view.copy_(part)
 
 
 def size(specs: Sequence[Spec]) -> int:
-    """The bytes in a message."""
-    return sum(_padded(*spec[1:3]) if spec[0] == "strided" else size(spec[2]) for spec in specs)
+    """Return the number of bytes in a message's buffer."""
+    return _layout(specs).nbytes
 
 
 def read(specs: Sequence[Spec], buffer: Tensor) -> Iterator[Tensor]:
-    """The tensors of a message, as views of its buffer."""
-    slots = _Slots(buffer)
+    """Yield the tensors of a message, as views of its buffer."""
+    parts = iter(_layout(specs).views(buffer))
     for spec in specs:
         if spec[0] == "strided":
-            yield slots.next(spec)
-            continue
-        layout, shape = torch_constant(spec[0]), spec[1]
-        *indices, values = map(slots.next, spec[2])
-        options: Any = {"device": buffer.device, "check_invariants": False}
-        if layout == torch.sparse_coo:
-            yield torch.sparse_coo_tensor(indices[0], values, shape, is_coalesced=True, **options)
+            yield next(parts)
         else:
-            compressed, plain = indices
-            yield torch.sparse_compressed_tensor(
-                compressed, plain, values, shape, layout=layout, **options
-            )
+            layout, shape, part_specs = spec
+            yield _sparse_tensor(torch_constant(layout), shape, [next(parts) for _ in part_specs])
 
 
-def dense_strides(tensor: Tensor) -> list[int]:
-    """Those of a copy that keeps the memory format."""
-    return list(torch.empty_like(tensor, device="meta").stride())
+def _layout(specs: Sequence[Spec]) -> FlatLayout:
+    """Return the positions of a message's dense parts in its buffer."""
+    parts = (part for spec in specs for part in ([spec] if spec[0] == "strided" else spec[2]))
+    return FlatLayout(
+        TensorSpec(torch_constant(dtype), shape, strides) for _, dtype, shape, strides in parts
+    )
 
 
-class _Slots:
-    def __init__(self, buffer: Tensor) -> None:
-        self._buffer, self._offset = buffer, 0
-
-    def next(self, spec: Spec) -> Tensor:
-        _, name, shape, strides = spec
-        dtype, count = torch_constant(name), math.prod(shape)
-        flat = self._buffer[self._offset : self._offset + count * dtype.itemsize].view(dtype)
-        self._offset += _padded(name, shape)
-        return flat.view(shape) if strides is None else flat.as_strided(shape, strides)
-
-
-def _padded(name: str, shape: list[int]) -> int:
-    return -(-math.prod(shape) * torch_constant(name).itemsize // _ALIGNMENT) * _ALIGNMENT
+def _sparse_tensor(layout: torch.layout, shape: list[int], parts: list[Tensor]) -> Tensor:
+    """Rebuild a sparse tensor from its `sparse_parts`."""
+    device = parts[0].device
+    if layout == torch.sparse_coo:
+        indices, values = parts
+        return torch.sparse_coo_tensor(
+            indices, values, shape, is_coalesced=True, device=device, check_invariants=False
+        )
+    compressed, plain, values = parts
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, shape, layout=layout, device=device, check_invariants=False
+    )

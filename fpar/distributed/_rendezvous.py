@@ -1,4 +1,4 @@
-"""Make the default process group of a job that `torchrun` or `launch` started."""
+"""Create the default process group of a job that `torchrun` or `launch` started."""
 
 from __future__ import annotations
 
@@ -6,28 +6,31 @@ import os
 import time
 import uuid
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
 _POLL_SECONDS = 0.01
-_file_store: Any = None
-_last_store: Any = None  # Process 0 may be serving it, and the others may come back to it first.
+_file_store: dist.Store | None = None
+# This keeps the store alive after the job ends. Process 0 may be its server, and on a restart the
+# other processes may connect to it before process 0 does.
+_last_store: dist.Store | None = None
 
 
 def use_file(path: str, size: int) -> None:
-    """Meet through a file, so that no store listens on the network."""
+    """Make `join` use a store in this file, so that no store listens on the network."""
     global _file_store
     _file_store = dist.FileStore(path, size)
 
 
 def in_job() -> bool:
+    """Return whether this process has a default group, or was started as part of a job."""
     return dist.is_available() and (
         dist.is_initialized() or {"RANK", "WORLD_SIZE"} <= {*os.environ}
     )
 
 
 def join(backend: str, timeout: float) -> None:
+    """Create the default process group from the environment variables."""
     global _last_store
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     limit = timedelta(seconds=timeout)
@@ -38,11 +41,12 @@ def join(backend: str, timeout: float) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
 
 
-def _fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:
-    """A name that all processes share, and that no earlier attempt has used.
+def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: float) -> str:
+    """Agree with the other processes on a key prefix that no earlier attempt has used.
 
-    A store outlives restarts, and keeps the addresses of processes that are gone. So each process
-    asks under a new name of its own, and process 0 answers until all have confirmed.
+    A store outlives restarts, and still holds the addresses of processes that are gone. So each
+    process sends a request under a new random name. Process 0 answers each request with the prefix,
+    and keeps doing so until every process has confirmed it.
     """
     name = uuid.uuid4().hex
     if rank:
