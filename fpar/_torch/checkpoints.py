@@ -1,6 +1,7 @@
-"""Reach the recomputation of the `checkpoint` calls that enclose this point.
+"""Run code around the recomputation of the `checkpoint` calls that enclose the current point.
 
-torch offers `context_fn` for that, but only to whoever calls `checkpoint`, often a library.
+torch offers `context_fn` for this, but only to the code that calls `checkpoint`, which is often a
+library. So this module finds each checkpoint through its saved-tensor hooks.
 """
 
 from __future__ import annotations
@@ -10,31 +11,42 @@ import functools
 import sys
 from collections.abc import Callable, Container, Hashable
 from contextlib import AbstractContextManager
-from typing import Any
+from types import FrameType
+from typing import Protocol
 
 import torch
 from torch._C import _autograd as autograd
 
+ContextFactory = Callable[[], AbstractContextManager[object]]
+
 MODULE = "torch.utils.checkpoint"
+# It returns the innermost pair of saved-tensor hooks, or None if there are none.
 saving_is_hooked = functools.partial(autograd._top_saved_tensors_default_hooks, False)
 
 
 class Recomputation:
-    """Stands in for the function that a checkpoint runs again, and enters `contexts` around it."""
+    """A wrapper for the function that a checkpoint reruns. It enters `contexts` around the call."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., object]) -> None:
         self._fn = fn
-        self.contexts: dict[Hashable, Callable[[], AbstractContextManager[Any]]] = {}
+        self.contexts: dict[Hashable, ContextFactory] = {}
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         with contextlib.ExitStack() as stack:
             for context in list(self.contexts.values()):
                 stack.enter_context(context())
             return self._fn(*args)
 
 
+class _CheckpointFrame(Protocol):
+    """The object in which torch keeps the state of one non-reentrant checkpoint."""
+
+    recompute_fn: Callable[..., object]
+
+
 def recomputations() -> list[Recomputation]:
-    """One for each non-reentrant checkpoint whose forward pass this thread is in."""
+    """Return one item for each non-reentrant checkpoint whose forward pass this thread is in."""
+    # torch shows only the top of the stack of hooks, so pop them all and push them back.
     stack = []
     while hooks := autograd._top_saved_tensors_default_hooks(False):
         stack.append(hooks)
@@ -43,19 +55,31 @@ def recomputations() -> list[Recomputation]:
         autograd._push_saved_tensors_default_hooks(*hooks)
     found = []
     for pack, _ in stack:
-        # Only the hook's closure leads to the checkpoint's state.
-        if getattr(pack, "__module__", None) == MODULE and "frame" in pack.__code__.co_freevars:
-            frame = pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+        if (frame := _frame_of(pack)) is not None:
             if not isinstance(frame.recompute_fn, Recomputation):
                 frame.recompute_fn = Recomputation(frame.recompute_fn)
             found.append(frame.recompute_fn)
     return found
 
 
+def _frame_of(pack_hook: Callable[..., object]) -> _CheckpointFrame | None:
+    """Return the state of the checkpoint that installed this hook, or None for any other hook.
+
+    The only path to that state is a variable in the hook's closure.
+    """
+    if getattr(pack_hook, "__module__", None) != MODULE:
+        return None
+    cells = dict(zip(pack_hook.__code__.co_freevars, pack_hook.__closure__ or ()))
+    return cells["frame"].cell_contents if "frame" in cells else None
+
+
 def in_recomputations(
-    key: Hashable, context: Callable[[], AbstractContextManager[Any]], skipped: Container[Any] = ()
+    key: Hashable, context: ContextFactory, skipped: Container[Recomputation] = ()
 ) -> None:
-    """Have the checkpoints that enclose this point enter `context` when they recompute."""
+    """Make the checkpoints that enclose this point enter `context()` when they recompute.
+
+    A checkpoint keeps one context for each `key`. Checkpoints in `skipped` are left alone.
+    """
     if saving_is_hooked():
         for recomputation in recomputations():
             if recomputation not in skipped:
@@ -63,10 +87,14 @@ def in_recomputations(
 
 
 def in_reentrant_checkpoint() -> bool:
-    """It leaves no trace but its Python frame, and the modes of any `autograd.Function`."""
+    """Return whether this thread is in the forward pass of a reentrant checkpoint.
+
+    The only sure sign is the checkpoint's frame on the Python stack. Like every
+    `autograd.Function`, it also turns forward mode off, which usually saves searching the stack.
+    """
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return False
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != ("forward", MODULE):
         frame = frame.f_back
     return frame is not None

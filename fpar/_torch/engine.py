@@ -1,86 +1,115 @@
-"""What the autograd engine is doing, and what it would do."""
+"""Run the autograd engine directly, and ask it about the backward pass in progress."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import _engine_run_backward
+from torch.autograd.graph import Node, _engine_run_backward
 from torch.overrides import has_torch_function
 
 from fpar._torch import transforms
 from fpar._torch.graph import FparLink, is_watched
 
+# Whether the backward pass in progress retains its graph.
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
-will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+# Whether the backward pass in progress is going to run a given node.
+will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node
 
 
 def only_reverse_mode() -> bool:
-    """Whether no transform and no forward mode is active."""
+    """Return whether plain autograd is all that is active: no transform and no forward mode."""
     return not (transforms.depth() or transforms.in_legacy_vmap() or forward_ad._current_level >= 0)
 
 
 def backward_into(leaves: Sequence[Tensor], loss: Tensor, scale: float) -> None:
-    """`(scale * loss).backward(inputs=leaves)` without the checks, which hold a lane's GIL."""
+    """Do what `(scale * loss).backward(inputs=leaves)` does.
+
+    This skips torch's checks of the arguments, which run in Python and so hold the GIL.
+    """
     if not (loss.requires_grad and leaves):
         return
     seed, inputs = torch.full_like(loss, scale), tuple(leaves)
     if has_torch_function((loss, *inputs)):
         torch.autograd.backward(loss, seed, inputs=inputs)
     else:
-        _engine_run_backward(
-            (loss,), (seed,), False, False, inputs, allow_unreachable=True, accumulate_grad=True
-        )
+        run_engine((loss,), (seed,), inputs, retain=False, create=False, accumulate=True)
 
 
 def gradients(
     outputs: tuple[Tensor, ...], cotangents: tuple[Tensor, ...], inputs: list[Tensor], retain: bool
 ) -> Sequence[Tensor | None]:
-    """`torch.autograd.grad` for cotangents that the engine has checked already."""
+    """Do what `torch.autograd.grad` does, for cotangents that the engine has already checked."""
     create = torch.is_grad_enabled()
     if has_torch_function((*outputs, *inputs)):
         return torch.autograd.grad(outputs, inputs, cotangents, retain, create, allow_unused=True)
+    return run_engine(outputs, cotangents, tuple(inputs), retain, create, accumulate=False)
+
+
+def run_engine(
+    outputs: tuple[Tensor, ...],
+    cotangents: tuple[Tensor, ...],
+    inputs: tuple[Tensor, ...],
+    retain: bool,
+    create: bool,
+    accumulate: bool,
+) -> Sequence[Tensor | None]:
+    """Run a backward pass. With `accumulate`, the gradients go to `.grad` and are not returned."""
+    # With keywords, a change in the engine's signature raises instead of mixing up the flags.
     return _engine_run_backward(
-        outputs, cotangents, retain, create, tuple(inputs), True, accumulate_grad=False
+        outputs,
+        cotangents,
+        keep_graph=retain,
+        create_graph=create,
+        inputs=inputs,
+        allow_unreachable=True,
+        accumulate_grad=accumulate,
     )
 
 
-def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
-    """The nodes behind `outputs`, if they are one piece of built-in ops that ends at `inputs`.
+def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Node]:
+    """Return the nodes of the graph behind `outputs` if a nested backward pass can run them.
 
-    The inputs must be as a move left them, with no hooks: every lane's backward would call those.
-    Functions written in Python may not bear a nested backward, as a reentrant checkpoint and
-    compiled code do not.
+    The result is empty unless all of these hold:
+
+    - The graph is connected, and it ends at `inputs` and nowhere else.
+    - The inputs come straight from a `link` node, as they do after a broadcast or scatter.
+    - The inputs have no hooks, because every lane's backward pass would call those.
+    - All nodes are built-in ops. A function written in Python may not support a nested backward
+      pass. Reentrant checkpoints and compiled code do not.
     """
     ends = {tensor.grad_fn for tensor in inputs}
     if any(map(is_watched, inputs)) or any(type(n) is not FparLink._backward_cls for n in ends):
         return []
-    owners: dict[Any, int] = {}  # The first output that reaches each node.
+    owners: dict[Node, int] = {}  # For each node, the first output that reaches it.
     for i, output in enumerate(outputs):
-        pending, joined = [output.grad_fn], i == 0
+        pending, connected = [output.grad_fn], i == 0
         while pending:
-            if (node := pending.pop()) in owners:
-                joined = joined or owners[node] != i
+            if (node := pending.pop()) is None:  # The output is a leaf.
+                return []
+            if node in owners:
+                connected = connected or owners[node] != i
             elif node not in ends:
-                edges = () if node is None else node.next_functions
+                edges = node.next_functions
                 if not edges or isinstance(node, BackwardCFunction):
                     return []
                 owners[node] = i
                 pending += [edge[0] for edge in edges if edge[0] is not None]
-        if not joined:
+        if not connected:
             return []
     return list(owners)
 
 
-def schedule_after(first: Any, nodes: Iterable[Any]) -> None:
-    """Make the engine prefer `first`, and all that this thread adds to the graph, to `nodes`.
+def schedule_after(first: Node | None, nodes: Iterable[Node]) -> None:
+    """Make the engine run `first`, and every node that this thread creates later, before `nodes`.
 
-    It runs the newest node that is ready, but each thread counts its nodes by itself.
+    Among the nodes that are ready, the engine runs the one with the highest sequence number. Each
+    thread numbers its nodes separately, so nodes from other threads have to be renumbered.
     """
+    assert first is not None
     number = max(first._sequence_nr() - 1, 0)
     for node in nodes:
-        node._set_sequence_nr(number)
+        node._set_sequence_nr(number)  # type: ignore[attr-defined]

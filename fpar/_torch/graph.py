@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,29 +11,43 @@ from torch._C import _functorch as functorch
 from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import Node, get_gradient_edge
 
+# A backward rule maps the gradients of a node's outputs to those of its inputs. None means zero.
+BackwardRule = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
+
+# The id of the backward pass that this thread is running, or -1 outside backward.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
+class _LinkContext(Protocol):
+    rule: BackwardRule
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
 class FparLink(_SingleLevelFunction):
-    """A node between tensors that exist already. The profiler shows its name."""
+    """A node that connects tensors which already exist. Profiles show it under this name."""
 
     @staticmethod
-    def forward(ctx: Any, backward: Any, outputs: Any, *inputs: Tensor) -> Any:
+    def forward(
+        ctx: _LinkContext, backward: BackwardRule, outputs: Sequence[Tensor], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.rule = backward
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: _LinkContext, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.rule(grads)
 
 
 def link(
-    backward: Callable[[Sequence[Any]], Sequence[Any]],
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
+    backward: BackwardRule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> list[Tensor]:
-    """`outputs` as the results of a node whose `backward` maps their gradients to the inputs'."""
+    """Return `outputs` as the results of a new autograd node that has these `inputs`.
+
+    The node calls `backward` to turn the outputs' gradients into the inputs' gradients. Under
+    torch.func, only the innermost transform records the node.
+    """
     allowed = functorch.get_single_level_autograd_function_allowed()
     functorch.set_single_level_autograd_function_allowed(True)
     try:
@@ -43,22 +57,33 @@ def link(
 
 
 def node_of(tensor: Tensor) -> Node:
-    """The node that takes the gradient of a tensor which requires one."""
+    """Return the node that receives the gradient of `tensor`, which must require grad."""
     return tensor.grad_fn or get_gradient_edge(tensor).node
 
 
 def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Node]:
-    """Every node that backward from these tensors could reach, each once."""
-    pending: list[Any] = [node_of(tensor) for tensor in tensors if tensor.requires_grad]
-    seen = {None}
+    """Yield, once each, the nodes that a backward pass from these tensors could reach."""
+    pending = [node_of(tensor) for tensor in tensors if tensor.requires_grad]
+    seen: set[Node] = set()
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
             yield node
-            pending += [edge[0] for edge in node.next_functions]
+            pending += [edge[0] for edge in node.next_functions if edge[0] is not None]
 
 
 def is_watched(tensor: Tensor) -> bool:
-    """Whether a hook or `retain_grad` would see this tensor's gradient."""
+    """Return whether a hook or `retain_grad` would see this tensor's gradient."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.retains_grad)
+
+
+def has_node_hooks(node: Node) -> bool:
+    """Return whether any Python hook or pre-hook is registered on the node.
+
+    A node keeps each kind of hook in one dict, which can only be reached through the handle of a
+    hook. So this registers one hook of each kind, and checks whether the dicts hold any others.
+    """
+    nothing = lambda *_: None
+    with node.register_hook(nothing) as after, node.register_prehook(nothing) as before:
+        return any(len(handle.hooks_dict_ref() or ()) != 1 for handle in (after, before))

@@ -1,7 +1,10 @@
-"""Take an embedding's gradient as the rows that it touched.
+"""Collect an embedding's gradient as the rows that were looked up, instead of as a whole table.
 
-torch fills a whole table of zeros for each lookup, and another to add it to a tied weight's
-gradient. Every lane would pay that in full, however few rows it has.
+torch fills a table-sized tensor of zeros for each lookup, and another one to add the result to a
+tied weight's gradient. Every lane would pay that cost in full, however few rows it has.
+
+This is only an optimisation. If torch's node for a lookup is not as this module expects, torch
+computes the gradient in its usual way.
 """
 
 from __future__ import annotations
@@ -10,24 +13,33 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
-from fpar._torch.graph import backward_id, is_watched, node_of, nodes_behind
+from fpar._torch.graph import backward_id, has_node_hooks, is_watched, node_of, nodes_behind
 from fpar._torch.memory import is_ordinary
 
 # Below this many elements, walking the graph may cost more than filling the table.
 LARGE_TABLE = 1 << 20
-_Lookup: Any = torch._C._functions.EmbeddingBackward0  # type: ignore[attr-defined]
+
+
+class _LookupNode(Node):
+    """The attributes of torch's `EmbeddingBackward0` that this module reads."""
+
+    _saved_indices: Tensor
+    _raw_saved_indices: torch._C._autograd.SavedTensor
+    _saved_padding_idx: int
+    _saved_scale_grad_by_freq: bool
+    _saved_sparse: bool
 
 
 class Rows(NamedTuple):
     """Part of the gradient of a table: `values[k]` belongs in row `indices[k]`."""
 
-    table: int  # Its position among the inputs.
+    table: int  # The table's position among the inputs.
     indices: Tensor
     values: Tensor
 
@@ -35,9 +47,11 @@ class Rows(NamedTuple):
 def lookups_as_rows(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> AbstractContextManager[list[Rows]]:
-    """In one backward from `outputs`, list the lookups' gradients instead of sending them on.
+    """Return a context for one backward pass from `outputs`, which gives a list of `Rows`.
 
-    A lookup is left alone wherever a hook could see the difference.
+    The pass appends the gradient of each lookup in a large input to that list. It leaves that part
+    out of the input's gradient, so the caller has to add it. A lookup is left to torch wherever a
+    hook could see the difference.
     """
     if max(map(Tensor.numel, inputs), default=0) < LARGE_TABLE:
         return contextlib.nullcontext([])
@@ -47,9 +61,11 @@ def lookups_as_rows(
 @contextlib.contextmanager
 def _diverted(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Iterator[list[Rows]]:
     found: list[Rows] = []
-    started: list[int] = []  # A hook may run another backward through the same nodes.
+    # The ids of the backward passes that have started. Only the first is ours, because a hook may
+    # run another one through the same nodes.
+    started: list[int] = []
 
-    def divert(node: Any, i: int, grads: Any) -> tuple[None] | None:
+    def divert(node: _LookupNode, i: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
         (grad,), indices = grads, node._saved_indices
         if started[:1] != [backward_id()] or grad is None or indices.numel() >= len(inputs[i]):
             return None
@@ -70,14 +86,16 @@ def _diverted(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Iterator[l
         yield found
 
 
-def _lookups(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[tuple[Any, int]]:
-    """The nodes that read straight from a large input, each with that input's position."""
-    tables = {get_gradient_edge(t)[:2]: i for i, t in enumerate(inputs) if _is_large_table(t)}
-    nodes: Any = nodes_behind(outputs) if tables else ()
+def _lookups(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[tuple[_LookupNode, int]]:
+    """Return the lookups that read directly from a large input, each with the input's position."""
+    tables: dict[tuple[Node | None, int], int] = {
+        get_gradient_edge(t)[:2]: i for i, t in enumerate(inputs) if _is_large_table(t)
+    }
+    nodes = nodes_behind(outputs) if tables else ()
     return [
         (node, tables[node.next_functions[0]])
         for node in nodes
-        if type(node) is _Lookup and node.next_functions[0] in tables and _is_plain(node)
+        if _is_lookup(node) and node.next_functions[0] in tables and _is_plain(node)
     ]
 
 
@@ -86,16 +104,20 @@ def _is_large_table(tensor: Tensor) -> bool:
     return large and is_ordinary(tensor) and not is_watched(tensor)
 
 
-def _is_plain(node: Any) -> bool:
-    return (
-        not (node._saved_sparse or node._saved_scale_grad_by_freq)
-        and node._raw_saved_indices.unpack_hook is None  # A checkpoint unpacks only once.
-        and not (_has_hooks(node) or _has_hooks(node.next_functions[0][0]))
+def _is_lookup(node: Node) -> TypeGuard[_LookupNode]:
+    kind = type(node)
+    return kind.__name__ == "EmbeddingBackward0" and all(
+        hasattr(kind, name) for name in _LookupNode.__annotations__
     )
 
 
-def _has_hooks(node: Any) -> bool:
-    """A node keeps its Python hooks of each kind in one dict, which a new handle gives away."""
-    nothing = lambda *_: None
-    with node.register_hook(nothing) as after, node.register_prehook(nothing) as before:
-        return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
+def _is_plain(node: _LookupNode) -> bool:
+    """Return whether the lookup has no special options, and no hook depends on its gradient."""
+    table_node = node.next_functions[0][0]
+    return (
+        not (node._saved_sparse or node._saved_scale_grad_by_freq)
+        # We read the saved indices, but a checkpoint lets each saved tensor be unpacked only once.
+        and getattr(node._raw_saved_indices, "unpack_hook", "unknown") is None
+        and table_node is not None
+        and not (has_node_hooks(node) or has_node_hooks(table_node))
+    )

@@ -1,10 +1,9 @@
-"""The memory behind a tensor, and ops on many tensors in one kernel."""
+"""Questions about the memory behind a tensor, and ops that handle many tensors in one kernel."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +17,21 @@ copy_each = torch._foreach_copy_
 add_each = torch._foreach_add_
 _is_functional = torch._is_functional_tensor
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
-_users = torch._C._storage_Use_Count
+_storage_use_count = torch._C._storage_Use_Count
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether its values are just the elements of its storage that its strides pick out."""
+    """Return whether the tensor's values are simply the storage elements at its strides."""
     return (
         (type(tensor) is Tensor or type(tensor) is nn.Parameter)
-        and tensor.layout == torch.strided
+        and tensor.layout is torch.strided
         and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
         and not (tensor.is_nested or tensor.is_quantized)
     )
 
 
 def can_alias(tensor: Tensor) -> bool:
-    """Whether it is dense, so that a second tensor can be made on the same memory."""
+    """Return whether the tensor is dense, so that a second tensor can share its memory."""
     return (
         tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized or _is_functional(unwrapped(tensor)))
@@ -41,37 +40,39 @@ def can_alias(tensor: Tensor) -> bool:
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
+    """Return whether two tensors are dense and use the same storage."""
     return can_alias(a) and can_alias(b) and _is_alias_of(a, b)
 
 
 def same_view(a: Tensor, b: Tensor) -> bool:
-    """Whether two plain tensors are the same elements of the same memory."""
+    """Return whether two plain tensors are the same elements of the same memory."""
     form = lambda t: (t.dtype, t.shape, t.stride(), t.storage_offset())
     return share_memory(a, b) and form(a) == form(b)
 
 
 def largest_of_each(tensors: Sequence[Tensor]) -> Tensor:
-    """A vector of the largest magnitude in each floating tensor, or 0 for an empty one."""
+    """Return a vector of the largest magnitude in each floating-point tensor, 0 if it is empty."""
     filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
     return torch.stack(torch._foreach_norm(filled, torch.inf))
 
 
-def are_writable(grads: Sequence[Any]) -> bool:
-    """Whether all are dense tensors that can be added to in place, unseen by any other.
+def are_writable(grads: Sequence[Tensor | None]) -> bool:
+    """Return whether every gradient can be added to in place without changing any other tensor.
 
-    Backward may hand out views of one gradient, expanded ones, and zeros that have no memory.
+    That is not a given. Backward may return several views of one gradient, expanded tensors, and
+    zero tensors that have no memory.
     """
     for grad in grads:
         if type(grad) is not Tensor or not is_ordinary(grad) or 0 in grad.stride():
             return False
-        # The storage object that we ask through is the second user.
-        if _users(grad.untyped_storage()._cdata) > 2:
+        # The gradient is one user of the storage, and the Python storage object is a second.
+        if _storage_use_count(grad.untyped_storage()._cdata) > 2:
             return False
     return True
 
 
 def tangents(tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    """Those that `forward_ad` has attached to the tensors, outside any transform."""
+    """Return the tensors' `forward_ad` tangents. Under a transform the result is empty."""
     if forward_ad._current_level < 0 or depth() or in_legacy_vmap():
         return []
     dense = (t for t in tensors if t is not None and t.layout == torch.strided)
@@ -80,16 +81,16 @@ def tangents(tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 @functools.cache
 def can_record(kind: str) -> bool:
-    """Whether devices of this kind have `record_stream`."""
+    """Return whether devices of this type implement `record_stream`."""
     key = torch._C._dispatch_key_for_device(kind)
     return torch._C._dispatch_has_kernel_for_dispatch_key("aten::record_stream", key)
 
 
 def blocks(tensor: Tensor) -> Iterator[Tensor]:
-    """An ordinary tensor on each storage behind this one.
+    """Yield one ordinary tensor for each storage that `tensor` uses.
 
-    `record_stream` takes no other kind: it refuses sparse and zero tensors, and of a conjugate
-    view it records a temporary copy, which it then writes back.
+    `record_stream` works only on ordinary tensors. It refuses sparse tensors and zero tensors.
+    Given a conjugate view, it records a temporary copy and then writes that copy back.
     """
     tensor = unwrapped(tensor)
     if is_ordinary(tensor):
@@ -102,6 +103,7 @@ def blocks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _parts(tensor: Tensor) -> Sequence[Tensor]:
+    """Return the tensors in which a wrapper subclass or a sparse tensor keeps its data."""
     if is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for part in inner if isinstance(part, Tensor)]
@@ -111,7 +113,7 @@ def _parts(tensor: Tensor) -> Sequence[Tensor]:
 
 
 def _is_opaque(tensor: Tensor) -> bool:
-    """Whether it is a subclass that keeps its data in attributes, and has no memory of its own."""
+    """Return whether this is a subclass that keeps its data in attributes and has no storage."""
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return False
     return tensor.layout == torch.strided and not tensor.data_ptr()

@@ -1,4 +1,7 @@
-"""C functions in and under libtorch that Python has no binding for. Each may be missing."""
+"""C functions in libtorch and the libraries that it links, for which Python has no binding.
+
+Any of them may be missing from a build of torch, so every caller needs a fallback.
+"""
 
 from __future__ import annotations
 
@@ -10,34 +13,40 @@ import torch
 
 
 class _Functions:
-    """Those of libtorch and the libraries that it links, such as its OpenMP runtime, or None."""
+    """Each attribute is the C function of that name, or None if it is missing.
 
-    def __init__(self, library: type[ctypes.CDLL]) -> None:
-        self._library = library
+    Functions are looked up in libtorch and in the libraries that it links, such as its OpenMP
+    runtime.
+    """
+
+    def __init__(self, loader: type[ctypes.CDLL]) -> None:
+        self._loader = loader
 
     def __getattr__(self, name: str) -> Any:
         folder = Path(torch.__file__).parent / "lib"
         paths = [folder / f"libtorch_cpu.{suffix}" for suffix in ("so", "dylib")]
         path = next(filter(Path.exists, paths), None)
-        found = path and getattr(self._library(str(path)), name, None)
+        found = path and getattr(self._loader(str(path)), name, None)
         setattr(self, name, found)
         return found
 
 
-# Only a `blocking` call releases the GIL: for the others, getting it back would be the cost.
+# Functions called through `holding` keep the GIL. That suits quick functions, for which getting the
+# GIL back would cost more than the call. Functions called through `blocking` release it.
 holding, blocking = _Functions(ctypes.PyDLL), _Functions(ctypes.CDLL)
 
 
 def set_thread_count(count: int) -> int:
-    """Limit this thread's intra-op threads, and unlike `set_num_threads`, no later thread's.
+    """Set the number of intra-op threads for this thread only, and return the number now in force.
 
-    Returns the count now in force, which is unchanged where torch has no OpenMP.
+    `torch.set_num_threads` would also affect threads that start later. If torch was built without
+    OpenMP, the number stays as it is.
     """
-    before = torch.get_num_threads()  # This also lets torch set the thread up first.
+    before = torch.get_num_threads()  # This also makes torch initialise the thread first.
     if (omp := holding.omp_set_num_threads) is None:
         return before
     omp(count)
-    # MKL keeps its own count. If that is more than it gets, its sparse kernels skip work.
+    # MKL keeps its own count. If that exceeds the threads it gets, its sparse kernels skip work.
     if mkl := holding.MKL_Set_Num_Threads_Local:
         mkl(count)
     return count

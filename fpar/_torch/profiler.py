@@ -1,8 +1,14 @@
-"""Let lanes' threads report to the profiler that their caller started.
+"""Let the lanes' threads report to the profiler that their caller started.
 
-A profiler is two pieces of thread-local C++ state: its callbacks, and the "debug info" in which
-they find it. torch copies both to its own worker threads, but has no binding for that. Its
-`enableProfilerInChildThread` will not do: the threads overwrite each other's callback handle.
+A profiler consists of two pieces of thread-local C++ state: its callbacks, and the "debug info" in
+which the callbacks find the profiler. torch copies both to its own worker threads, but has no
+Python binding for doing so. Its `enableProfilerInChildThread` is not usable here, because the
+threads overwrite each other's callback handle. So this module calls the C++ functions by their
+mangled names.
+
+A mangled name includes the types of the parameters, so a function whose parameters have changed is
+simply not found. If a function is missing, or if the debug info turns out not to carry the
+profiler, lanes in other threads run without being profiled.
 """
 
 from __future__ import annotations
@@ -19,12 +25,16 @@ import torch
 
 from fpar._torch.native import holding
 
-function = functools.partial(getattr, holding)
+_function = functools.partial(getattr, holding)
+_profiler_enabled = torch._C._autograd._profiler_enabled
 
+# at::get_record_function_tls_, set_record_function_tls_, clearThreadLocalCallbacks and
+# enableRecordFunction.
 _GET_CALLBACKS = "_ZN2at24get_record_function_tls_Ev"
 _SET_CALLBACKS = "_ZN2at24set_record_function_tls_ERKNS_17RecordFunctionTLSE"
 _CLEAR_CALLBACKS = "_ZN2at25clearThreadLocalCallbacksEv"
 _ENABLE_CALLBACKS = "_ZN2at20enableRecordFunctionEb"
+# c10::ThreadLocalDebugInfo::current, and the constructor and destructor of c10::DebugInfoGuard.
 _GET_INFO = "_ZN3c1020ThreadLocalDebugInfo7currentEv"
 _PUSH_INFO = "_ZN3c1014DebugInfoGuardC1ESt10shared_ptrINS_20ThreadLocalDebugInfoEE"
 _POP_INFO = "_ZN3c1014DebugInfoGuardD1Ev"
@@ -35,42 +45,49 @@ _NEEDED = (
 
 
 class _Object(ctypes.Structure):
-    """Room for a small C++ object. At this size it is returned through a pointer, as those are."""
+    """Memory for a small C++ object, with room to spare.
+
+    A C struct of this size is returned through a hidden pointer, just as those objects are.
+    """
 
     _fields_ = (("words", c_void_p * 16),)
 
 
 class SharedProfiler:
-    """This thread's profiler. Where torch lacks a function that it takes, lanes go unprofiled."""
+    """The profiler of the thread that creates this object, for other threads to join."""
 
     def __init__(self) -> None:
-        self._available = all(map(function, _NEEDED))
+        self._available = all(map(_function, _NEEDED))
         if self._available:
-            function(_GET_CALLBACKS).restype, function(_GET_INFO).restype = c_void_p, _Object
-            self._callbacks = c_void_p(function(_GET_CALLBACKS)())
-            self._info = [function(_GET_INFO)()]
+            _function(_GET_CALLBACKS).restype, _function(_GET_INFO).restype = c_void_p, _Object
+            self._callbacks = c_void_p(_function(_GET_CALLBACKS)())
+            self._info = [_function(_GET_INFO)()]
             self._lock = threading.Lock()
             weakref.finalize(self, _release, self._info)
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
-        if not self._available or torch._C._autograd._profiler_enabled():
+        """Report this thread's ops to the profiler while the context is open."""
+        if not self._available or _profiler_enabled():
             yield
             return
         guard = _Object()
-        with self._lock:  # The guard takes our reference, so get another for the next lane.
-            function(_PUSH_INFO)(byref(guard), byref(self._info[0]))
-            self._info[0] = function(_GET_INFO)()
+        with self._lock:  # The guard consumes our reference, so get another for the next lane.
+            _function(_PUSH_INFO)(byref(guard), byref(self._info[0]))
+            self._info[0] = _function(_GET_INFO)()
         try:
-            function(_SET_CALLBACKS)(self._callbacks)
-            function(_ENABLE_CALLBACKS)(True)  # The caller may be inside one, which pauses them.
+            if _profiler_enabled():  # Otherwise the callbacks would not find their profiler.
+                _function(_SET_CALLBACKS)(self._callbacks)
+                # The caller may be inside a callback, and torch pauses all callbacks there.
+                _function(_ENABLE_CALLBACKS)(True)
             yield
         finally:
-            function(_CLEAR_CALLBACKS)()
-            function(_POP_INFO)(byref(guard))
+            _function(_CLEAR_CALLBACKS)()
+            _function(_POP_INFO)(byref(guard))
 
 
 def _release(info: list[_Object]) -> None:
+    """Drop our reference to the debug info, by handing it to a guard and destroying the guard."""
     guard = _Object()
-    function(_PUSH_INFO)(byref(guard), byref(info[0]))
-    function(_POP_INFO)(byref(guard))
+    _function(_PUSH_INFO)(byref(guard), byref(info[0]))
+    _function(_POP_INFO)(byref(guard))

@@ -1,14 +1,11 @@
 """Random generators that are private to a lane.
 
-torch's default generators are global, so lanes that share one draw in whatever order they happen
-to run. `random_ops` steers each draw to the lane's own, and `random_state` each save and restore.
+torch's default generators are global, so lanes that shared one would draw in whatever order they
+happened to run. Each lane therefore gets generators of its own. Two patches put them to use:
+`patches.random_ops` redirects the ops that draw, and `patches.random_state` redirects the functions
+that seed, save and restore a generator.
 """
 
-from __future__ import annotations
-
-import functools
-
-from fpar._torch.patches import random_ops, random_state
 from fpar._torch.random_seeds import Generators, Seeds, common_generators, propose_seed
 from fpar._torch.random_split import SplitGenerators, source_of
 
@@ -17,14 +14,6 @@ __all__ = [
     "Seeds",
     "SplitGenerators",
     "common_generators",
-    "install",
     "propose_seed",
     "source_of",
 ]
-
-
-@functools.cache
-def install() -> None:
-    """Register the kernels and patches. They act only inside `Generators`."""
-    random_ops.install()
-    random_state.install()

@@ -1,25 +1,28 @@
-"""One seed for each call, and from it a generator for each lane and device."""
+"""One seed for each call of a map, and from that seed a generator for each lane and device."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from fpar._torch import checkpoints
-from fpar._torch.patches.shared_compiles import share_compiles
 
 CPU = torch.device("cpu")
 
 
 def _choose_key() -> DispatchKey:
-    # The key must rank below Python's: a dispatch mode runs its ops with all higher keys off, and
-    # a tracer would bake the lane's generator into its graph. Fake does by torch 2.13, and is so
-    # far unused. BackendSelect is on everywhere, so with it draws outside lanes pay a Python call.
+    """Return the dispatch key on which fpar registers its kernels for the random ops.
+
+    The key must rank below the Python key. A dispatch mode runs its ops with all higher keys off,
+    and a tracer that ran after our kernel would record the lane's generator in its graph.
+
+    In torch 2.13 the Fake key ranks low enough and is unused. Where it is not available, we use
+    BackendSelect. That key is always on, so draws outside lanes then pay for a Python call.
+    """
     fake = torch._C._dispatch_key_parse("Fake")
     below_modes = torch._C._dispatch_keyset_full_after(DispatchKey.Python).has(fake)
     usable = below_modes and not torch._C._dispatch_has_backend_fallback(fake)
@@ -27,52 +30,59 @@ def _choose_key() -> DispatchKey:
 
 
 KEY = _choose_key()
-_has_key = torch._C._dispatch_tls_is_dispatch_key_included
-_set_key = torch._C._dispatch_tls_set_dispatch_key_included
+_KEY_IS_ALWAYS_ON = DispatchKey.BackendSelect == KEY
+_set_key_included = torch._C._dispatch_tls_set_dispatch_key_included
 
 
 class _Current(threading.local):
-    generators: Generators | None = None
+    generators: Generators | None = None  # None means torch's default generators.
 
 
 current = _Current()
 
 
-def _in_lane() -> bool:
-    return current.generators is not None
+def _make_current(generators: Generators | None) -> None:
+    """Make this thread draw from `generators`, or from torch's default generators if None."""
+    current.generators = generators
+    if not _KEY_IS_ALWAYS_ON:
+        _set_key_included(KEY, generators is not None)
 
 
 class Seeds:
-    """The seed of one call's lanes, taken from the caller's generator only if a lane draws.
+    """The base seed of one call, from which the seeds of its lanes are derived.
+
+    The seed comes from the caller's generator. That generator is advanced only if a lane draws, so
+    a call that uses no randomness leaves it as it was.
 
     Args:
-        replays: It serves a checkpoint that repeats earlier draws and then puts the generators
-            back. Those draws do not count.
+        replays: Whether the seed is for a checkpoint's recomputation. A recomputation repeats
+            earlier draws and then restores the generators, so its draws do not count.
     """
 
     _base: int | None = None
-    drawn = False
+    drawn = False  # Whether the caller's generator has been advanced.
 
     def __init__(self, replays: bool = False) -> None:
         self.replays = replays
-        self._caller, self._had_key = current.generators, _has_key(KEY)
+        self._caller = current.generators
         self._lock = threading.Lock()
-        share_compiles(_in_lane)
 
     def recover(self) -> None:
-        """In the caller's thread: undo a lane whose way in or out was cut short by Ctrl-C."""
-        current.generators = self._caller
-        _set_key(KEY, self._had_key)
+        """Give the caller's thread its own generators back. Call this in that thread.
+
+        Ctrl-C can interrupt a lane that runs in that thread while it enters or leaves `Generators`.
+        """
+        _make_current(self._caller)
 
     def base(self) -> int:
-        """The seed that `settle` draws, read ahead without advancing the caller's generator."""
+        """Return the seed that `settle` draws, without advancing the caller's generator."""
         with self._lock:
             if self._base is None:
                 self._base = _draw_seed(self._source().clone_state())
             return self._base
 
     def settle(self) -> None:
-        """Advance the caller's generator, once, so that its next call draws other numbers."""
+        """Advance the caller's generator, at most once, so that its next call gets another seed."""
         with self._lock:
             if self.drawn:
                 return
@@ -88,59 +98,64 @@ class Seeds:
 
 
 class Generators:
-    """A lane's generators. While this is entered, they are the thread's defaults."""
+    """A lane's generators, one for each device. Each is created when it is first needed.
 
-    _reseeded: int | None = None
-    common = False  # Whether every lane draws the same numbers from these.
+    While this context is entered, they take the place of the default generators in this thread.
+    """
+
+    _accelerator_seed: int | None = None  # It is set if the lane has seeded all accelerators.
+    common = False  # Whether every lane draws the same numbers from these generators.
 
     def __init__(self, seeds: Seeds, index: int) -> None:
         self.seeds, self._index = seeds, index
-        self._made: dict[torch.device, torch.Generator] = {}
+        self._by_device: dict[torch.device, torch.Generator] = {}
 
     def __enter__(self) -> None:
-        self._outer, self._had_key = current.generators, _has_key(KEY)
-        current.generators = self
-        _set_key(KEY, True)
+        self._outer = current.generators
+        _make_current(self)
 
-    def __exit__(self, *exception: Any) -> None:
-        _set_key(KEY, self._had_key)
-        current.generators = self._outer
-        if self.seeds.replays and not self.common and any(map(self._has_moved, self._made)):
+    def __exit__(self, *exception: object) -> None:
+        _make_current(self._outer)
+        # A recomputation that leaves a generator changed has made draws that do count.
+        if self.seeds.replays and not self.common and any(map(self._has_changed, self._by_device)):
             self.seeds.settle()
 
-    def _has_moved(self, device: torch.device) -> bool:
-        fresh = torch.Generator(device).manual_seed(self._first_seed(device))
-        with unseen():
-            return not torch.equal(self._made[device].get_state(), fresh.get_state())
-
     def on(self, device: torch.device) -> torch.Generator:
-        """The generator for `device`, to read or set its state."""
-        if device not in self._made:
-            self._made[device] = torch.Generator(device).manual_seed(self._first_seed(device))
-        return self._made[device]
+        """Return the generator for `device`, in order to read or set its state."""
+        if device not in self._by_device:
+            self._by_device[device] = self._new_generator(device)
+        return self._by_device[device]
 
     def drawing_on(self, device: torch.device) -> torch.Generator:
-        """The generator for `device`, to draw from."""
+        """Return the generator for `device`, and record that the lane draws from it."""
         if not (self.seeds.drawn or self.seeds.replays):
             self.seeds.settle()
         return self.on(device)
 
     def seed_accelerators(self, seed: int) -> None:
-        self._reseeded = seed
-        for device, generator in list(self._made.items()):
+        """Seed the generators of all accelerators, including those that are created later."""
+        self._accelerator_seed = seed
+        for device, generator in list(self._by_device.items()):
             if device != CPU:
                 generator.manual_seed(seed)
 
-    def _first_seed(self, device: torch.device) -> int:
-        if device == CPU:
-            return mix(self.seeds.base(), self._index)
-        if self._reseeded is not None:
-            return self._reseeded
-        return mix(mix(self.seeds.base(), self._index), device.index)
+    def _has_changed(self, device: torch.device) -> bool:
+        fresh = self._new_generator(device)
+        with plain_dispatch():
+            return not torch.equal(self._by_device[device].get_state(), fresh.get_state())
+
+    def _new_generator(self, device: torch.device) -> torch.Generator:
+        if device != CPU and self._accelerator_seed is not None:
+            return torch.Generator(device).manual_seed(self._accelerator_seed)
+        return torch.Generator(device).manual_seed(self._initial_seed(device))
+
+    def _initial_seed(self, device: torch.device) -> int:
+        seed = derive_seed(self.seeds.base(), self._index)
+        return seed if device == CPU else derive_seed(seed, device.index)
 
 
 class _CommonGenerators(Generators):
-    """Generators that have the same seed in every lane, whatever its device."""
+    """Generators that have the same seed in every lane and on every device."""
 
     common = True
 
@@ -148,54 +163,57 @@ class _CommonGenerators(Generators):
         super().__init__(seeds, 0)
         self._seed = seed
 
-    def _first_seed(self, device: torch.device) -> int:
-        return self._seed if device == CPU or self._reseeded is None else self._reseeded
+    def _initial_seed(self, device: torch.device) -> int:
+        return self._seed
 
 
 def replay_privately() -> None:
-    """Have the checkpoints that enclose a draw repeat it on generators of their own.
+    """Make the checkpoints that enclose a draw recompute it on generators of their own.
 
-    In a backward after the call they would otherwise all use the default generators, perhaps from
-    several threads at once.
+    In a backward pass after the call has ended, they would otherwise all use torch's default
+    generators, perhaps from several threads at once.
     """
-    checkpoints.in_recomputations(_for_replay, _for_replay)
+    checkpoints.in_recomputations(_replay_generators, _replay_generators)
 
 
-def _for_replay() -> Generators:
+def _replay_generators() -> Generators:
     return Generators(Seeds(replays=True), 0)
 
 
 def propose_seed() -> int:
-    """A seed from this thread's generator. The caller's is advanced only if the seed is used."""
+    """Draw a seed from this lane's generator, for use with `common_generators`.
+
+    The caller's generator is advanced only if something is later drawn with that seed.
+    """
     replay_privately()
     return _draw_seed(_current().on(CPU))
 
 
 def common_generators(seed: int) -> Generators:
-    """A context in which lanes that pass the same seed draw the same numbers."""
+    """Return a context in which all lanes that pass the same seed draw the same numbers."""
     return _CommonGenerators(_current().seeds, seed)
 
 
 def _current() -> Generators:
-    assert current.generators is not None  # This is a lane, or a checkpoint's replay of one.
+    assert current.generators is not None  # This is a lane, or a checkpoint's recomputation of one.
     return current.generators
 
 
 @contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """With no other dispatch key on, no transform, dispatch mode or lane sees an op."""
+def plain_dispatch() -> Iterator[None]:
+    """Send ops straight to their back end, past all transforms, modes and lanes' generators."""
     plain, none = DispatchKeySet(DispatchKey.BackendSelect), DispatchKeySet(DispatchKey.Undefined)
     with torch._C.DisableTorchFunction(), torch._C._ForceDispatchKeyGuard(plain, none):
         yield
 
 
 def _draw_seed(generator: torch.Generator) -> int:
-    with unseen():
+    with plain_dispatch():
         return int(torch.empty((), dtype=torch.int64, device=CPU).random_(generator=generator))
 
 
-def mix(seed: int, index: int) -> int:
-    """Output number `index` of SplitMix64."""
+def derive_seed(seed: int, index: int) -> int:
+    """Return output number `index` of the SplitMix64 generator that starts at `seed`."""
     z = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64

@@ -1,7 +1,7 @@
-"""Give each lane a generator of its own in place of one that they would all draw from.
+"""Give each lane its own generator in place of a `torch.Generator` that all lanes were given.
 
-Threads that share a generator draw in whatever order they happen to run, and processes that each
-have a copy of it draw the same numbers.
+Threads that share a generator draw in whatever order they happen to run. Processes that each have a
+copy of it all draw the same numbers. Splitting the generator solves both problems.
 """
 
 from __future__ import annotations
@@ -9,11 +9,13 @@ from __future__ import annotations
 import hashlib
 import threading
 import weakref
-from typing import Any
+from typing import TypeVar
 
 import torch
 
-from fpar._torch.random_seeds import mix, unseen
+from fpar._torch.random_seeds import derive_seed, plain_dispatch
+
+T = TypeVar("T")
 
 # A `torch.Generator` cannot be weakly referenced in torch 2.11, but an instance of a subclass can.
 _Generator: type[torch.Generator] = (
@@ -22,47 +24,57 @@ _Generator: type[torch.Generator] = (
     else type("Generator", (torch.Generator,), {})
 )
 
+# The source of each split generator.
 _sources: weakref.WeakKeyDictionary[torch.Generator, torch.Generator] = weakref.WeakKeyDictionary()
-# By address, since a kernel is given another Python object for the same generator.
+# The split generators by C++ address, since a kernel gets a new Python object for a generator.
 _split: weakref.WeakValueDictionary[int, torch.Generator] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
 class SplitGenerators:
-    """The lanes' generators in one call. Each source is advanced by one draw."""
+    """The generators that one call has split off for its lanes.
+
+    Each source generator is advanced by one draw, however many lanes use it.
+    """
+
+    __slots__ = ("_lanes", "_made", "_seeds")
 
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
+        # By the source's id. The entry keeps the source alive, so that the id stays valid.
         self._seeds: dict[int, tuple[torch.Generator, int]] = {}
-        self._made: dict[tuple[int, int], torch.Generator] = {}
+        self._made: dict[tuple[int, int], torch.Generator] = {}  # By the source's id and the lane.
 
     def for_lane(self, source: torch.Generator, lane: int) -> torch.Generator:
-        """The lane's generator, which for a single lane is `source` itself."""
+        """Return the lane's generator for `source`. A call's only lane gets `source` itself."""
         with _lock:
             if self._lanes == 1 or any(source is made for made in self._made.values()):
                 return source
             if id(source) not in self._seeds:
                 self._seeds[id(source)] = source, _take_seed(source)
             if (key := (id(source), lane)) not in self._made:
-                seed = mix(self._seeds[id(source)][1], lane)
+                seed = derive_seed(self._seeds[id(source)][1], lane)
                 made = self._made[key] = _Generator(source.device).manual_seed(seed)
                 _sources[made], _split[made._cdata] = source, made  # type: ignore[attr-defined]
             return self._made[key]
 
 
 def is_split(generator: torch.Generator) -> bool:
-    """Whether this is a lane's generator that stands for one of the caller's."""
+    """Return whether `generator` was split off from one of the caller's generators."""
     return generator._cdata in _split  # type: ignore[attr-defined]
 
 
-def source_of(value: Any) -> Any:
-    """The caller's generator if `value` is a lane's, and otherwise `value`."""
+def source_of(value: T) -> T | torch.Generator:
+    """Return the generator that `value` was split from, or `value` itself if there is none."""
     return _sources.get(value, value) if isinstance(value, _Generator) else value
 
 
 def _take_seed(generator: torch.Generator) -> int:
-    """A hash of the state, since reading a number that an accelerator has drawn takes a wait."""
-    with unseen():
+    """Return a seed that depends on the generator's state, and advance the generator.
+
+    The seed is a hash of the state, because reading a drawn number would wait for the accelerator.
+    """
+    with plain_dispatch():
         state = bytes(generator.get_state().tolist())
         torch.empty((), device=generator.device).uniform_(generator=generator)
     return int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little")

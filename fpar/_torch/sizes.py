@@ -1,4 +1,4 @@
-"""What a tensor is stored as, and in how many bytes, found without asking its device."""
+"""The parts and the size of a tensor's data, found without waiting for its device."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _BY_COLUMN = torch.sparse_csc, torch.sparse_bsc
 
 
 def sparse_parts(tensor: Tensor) -> list[Tensor]:
-    """The indices and then the values of a sparse tensor; nothing for any other."""
+    """Return a sparse tensor's index tensors followed by its values, or [] for other tensors."""
     if tensor.layout is torch.sparse_coo:
         # The public accessors need a coalesced tensor, and coalescing waits for the device.
         return [tensor._indices(), tensor._values()]
@@ -22,4 +22,5 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def bytes_held(tensor: Tensor) -> int:
+    """Return the size in bytes of the tensor's elements, including a sparse tensor's indices."""
     return sum(int(part.numel()) * part.element_size() for part in sparse_parts(tensor) or [tensor])

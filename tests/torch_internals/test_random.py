@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -255,6 +256,36 @@ def test_nothing_changes_outside_lanes():
     assert torch.manual_seed(3) is torch.default_generator is torch.random.default_generator
     assert torch.rand(8).equal(torch.rand(8, generator=torch.Generator().manual_seed(3)))
     assert torch.get_rng_state().equal(torch.default_generator.get_state())
+
+
+def test_the_default_generator_of_torch_random_is_still_a_real_generator():
+    def draw(_):
+        return torch.rand(8, generator=torch.random.default_generator)
+
+    expected = torch.rand(8, generator=torch.Generator().manual_seed(0))
+    assert seeded(draw, 1)[0].equal(expected)
+
+
+@pytest.mark.parametrize("patcher", ["mock", "monkeypatch"])
+def test_lanes_keep_their_generators_after_the_default_one_was_mocked(patcher):
+    in_lanes(lambda _: None)
+    other = torch.Generator().manual_seed(5)
+    with contextlib.ExitStack() as stack:
+        if patcher == "mock":
+            stack.enter_context(mock.patch("torch.random.default_generator", other))
+        else:
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(torch.random, "default_generator", other)
+        assert torch.random.default_generator is other and torch.initial_seed() == 5
+    assert torch.random.default_generator is torch.default_generator
+    assert len(set(in_lanes(lambda _: torch.initial_seed()))) == 3
+
+
+def test_a_function_that_uses_torch_random_can_still_be_pickled_by_value():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    in_lanes(lambda _: None)
+    fn = cloudpickle.loads(cloudpickle.dumps(lambda: torch.random.initial_seed()))
+    assert fn() == torch.initial_seed()
 
 
 def test_lanes_work_where_torch_has_taken_the_spare_dispatch_key():

@@ -1,14 +1,16 @@
-"""Steer random ops to the lane's generators.
+"""Make random ops draw from the lane's generators.
 
-A dispatch key that is on only in lanes falls through for every op that draws nothing. It sits just
-above the back ends, so its kernels see plain tensors, after autograd, transforms and modes.
+Each op that draws gets a kernel on a dispatch key that lanes turn on. All other ops fall through
+that key. The key ranks just above the back ends, so the kernels run after autograd, transforms and
+dispatch modes, and see only plain tensors.
 """
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -18,15 +20,19 @@ from fpar._torch.compiling import never_compiled
 from fpar._torch.random_seeds import CPU, KEY, Generators, current, replay_privately
 from fpar._torch.random_split import is_split
 
+T = TypeVar("T")
+
 _COMPOSITES = (
     "CompositeImplicitAutograd",
     "CompositeExplicitAutograd",
     "CompositeExplicitAutogradNonFunctional",
 )
-_libraries: list[torch.library.Library] = []  # A collected Library takes its kernels with it.
+# A Library unregisters its kernels when it is garbage-collected, so these are kept alive.
+_libraries: list[torch.library.Library] = []
 _default_generator_locks: dict[torch.device, threading.Lock] = {}
 
 
+@functools.cache
 def install() -> None:
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend((everything, aten))
@@ -39,7 +45,7 @@ def install() -> None:
 
 
 def _random_ops() -> Iterator[OpOverload]:
-    """The ops that draw for themselves. Composites, such as `rand`, draw through these."""
+    """Yield the ops that draw directly. Composite ops, such as `rand`, draw by calling these."""
     accelerator = torch.accelerator.current_accelerator() or CPU
     back_ends = {"CPU", torch._C._dispatch_key_for_device(accelerator.type)}
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -47,7 +53,7 @@ def _random_ops() -> Iterator[OpOverload]:
         packet, _, overload = name.partition(".")
         if not packet.startswith("aten::"):
             continue
-        # Several times quicker than making an OpOverload for each of 3,000 ops.
+        # This is several times quicker than making an OpOverload for each of the 3,000 ops.
         *_, tags = torch._C._get_operation_overload(packet, overload)
         if torch.Tag.nondeterministic_seeded in tags and (
             any(has_kernel(name, key) for key in back_ends)
@@ -56,24 +62,25 @@ def _random_ops() -> Iterator[OpOverload]:
             yield getattr(getattr(torch.ops.aten, packet[len("aten::") :]), overload or "default")
 
 
-def _kernel(op: OpOverload) -> Callable[..., Any]:
+def _kernel(op: OpOverload) -> Callable[..., object]:
+    """Return a kernel that runs `op` on the lane's generator."""
     names = [argument.name for argument in op._schema.arguments]
     position = names.index("generator") if "generator" in names else None
     lower_keys = torch._C._dispatch_keyset_full_after(KEY)
 
     @never_compiled
-    def kernel(keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-        def run() -> Any:
+    def kernel(keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> object:
+        def run() -> object:
             return op.redispatch(keys & lower_keys, *args, **kwargs)
 
         generators = current.generators
-        # Autograd's and TorchScript's threads inherit the key, but not the lane.
+        # Autograd's and TorchScript's threads inherit the key, but not the lane's generators.
         if generators is None or keys.has(DispatchKey.Meta):
             return run()
         replay_privately()
         device = _device_of(*args, *kwargs.values())
         if position is None:
-            # The CPU's kernels draw through ops that do take a generator.
+            # The op takes no generator. On the CPU, such ops draw by calling ops that do take one.
             return run() if device == CPU else _on_default_generator(run, generators, device)
         given = args[position] if position < len(args) else kwargs.get("generator")
         if (
@@ -88,12 +95,17 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
 
 
 def _is_accelerator_default(generator: torch.Generator) -> bool:
-    # cuDNN's RNNs name it when they draw their seed, and it may be holding another lane's state.
+    """Return whether this is the default generator of an accelerator.
+
+    cuDNN's RNNs pass it explicitly when they draw their seed. It has to be replaced all the same,
+    because `_on_default_generator` may have loaded another lane's state into it.
+    """
     defaults = getattr(torch.get_device_module(generator.device), "default_generators", ())
     return any(generator._cdata == default._cdata for default in defaults)  # type: ignore[attr-defined]
 
 
-def _device_of(*arguments: Any) -> torch.device:
+def _device_of(*arguments: object) -> torch.device:
+    """Return the first accelerator that the arguments name or are on, or else the CPU."""
     with torch._C.DisableTorchFunction():
         for argument in arguments:
             device = argument.device if isinstance(argument, torch.Tensor) else argument
@@ -103,22 +115,22 @@ def _device_of(*arguments: Any) -> torch.device:
 
 
 def indexed(device: torch.device) -> torch.device:
+    """Return `device`, with the current accelerator's index if it has no index."""
     if device.index is not None:
         return device
     return torch.device(device.type, torch.accelerator.current_device_index())
 
 
-def _on_default_generator(
-    run: Callable[[], Any], generators: Generators, device: torch.device
-) -> Any:
-    """Lend the lane's state to the device's default generator, for an op that takes no other.
+def _on_default_generator(run: Callable[[], T], generators: Generators, device: torch.device) -> T:
+    """Call `run` with the lane's state loaded into the device's default generator.
 
-    Fused dropout, attention and RNNs are such ops. They read the generator as they are launched.
+    This is for ops that take no generator, such as fused dropout, attention and RNNs. They read
+    the default generator when they are launched, so its state can be restored straight afterwards.
     """
     module, generator = torch.get_device_module(device), generators.on(device)
     before = generator.get_state()
     with _default_generator_locks.setdefault(device, threading.Lock()):
-        current.generators = None
+        current.generators = None  # The patched functions below must reach the default generator.
         try:
             outside = module.get_rng_state(device)
             module.set_rng_state(before, device)
@@ -130,11 +142,11 @@ def _on_default_generator(
         finally:
             current.generators = generators
     # Attention without dropout comes here too, and must not advance the caller's generator.
-    if generators.seeds.drawn or not _same(before, after):
+    if generators.seeds.drawn or not _states_equal(before, after):
         generators.drawing_on(device).set_state(after)
     return result
 
 
-def _same(state: torch.Tensor, other: torch.Tensor) -> bool:
+def _states_equal(state: torch.Tensor, other: torch.Tensor) -> bool:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         return state.equal(other)

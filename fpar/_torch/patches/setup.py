@@ -1,52 +1,35 @@
-"""Check that torch still works as fpar expects, and install the patches, before the first lane."""
+"""Before the first map, check that torch still works as fpar expects, and install the patches."""
 
 from __future__ import annotations
 
 import threading
 
-import torch
-from torch._functorch import eager_transforms
-
-from fpar._torch import modules, random, transforms
-from fpar._torch.patches import forward_mode
-from fpar._torch.switches import read_switches
+from fpar._torch import checks, modules, transforms
+from fpar._torch.compatibility import reporting_changes
+from fpar._torch.patches import forward_mode, random_ops, random_state, shared_compiles
 
 _lock = threading.Lock()
 _ready = False
 
 
 def prepare() -> None:
+    """Get torch ready for lanes. Call this before every map, not only the first.
+
+    The program may import the compiler at any time, and it is patched at the next map after that.
+    """
+    if not _ready:
+        _check_and_install()
+    shared_compiles.install_if_imported()
+
+
+def _check_and_install() -> None:
     global _ready
-    if _ready:
-        return
-    with _lock:
+    with _lock, reporting_changes():
         if _ready:
             return
-        try:
-            _check_seams()
-            read_switches()
-            with transforms.untransformed():
-                for patch in forward_mode, modules, random:
-                    patch.install()
-        except (AttributeError, ImportError, LookupError, TypeError) as error:
-            raise RuntimeError(
-                f"fpar relies on a detail of torch that torch {torch.__version__} has changed "
-                f"({error}). Upgrade fpar, or install a torch that its docs list as tested."
-            ) from error
+        checks.run(checks.BEFORE_PATCHING)
+        with transforms.untransformed():
+            for patch in forward_mode, modules, random_ops, random_state:
+                patch.install()
+        checks.run(checks.AFTER_PATCHING)
         _ready = True
-
-
-def _check_seams() -> None:
-    """A patch works only while torch looks the patched name up at each call."""
-    seams = [
-        (eager_transforms.jvp_increment_nesting, "enter_jvp_nesting"),
-        (eager_transforms.jvp_increment_nesting, "exit_jvp_nesting"),
-        (torch.autograd.forward_ad.dual_level.__enter__, "enter_dual_level"),
-        (torch.autograd.forward_ad.dual_level.__exit__, "exit_dual_level"),
-        (torch.func.functional_call, "_functional_call"),
-    ]
-    for function, name in seams:
-        while hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        if name not in function.__code__.co_names:
-            raise LookupError(f"{function.__qualname__} no longer calls {name}")

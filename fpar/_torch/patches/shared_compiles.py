@@ -1,92 +1,136 @@
-"""Let lanes that reach a `torch.compile`d function together share one compilation.
+"""Let lanes that reach a `torch.compile`d function at the same time share one compilation.
 
-Each lane misses dynamo's cache and queues for its lock, and dynamo does not look again once it has
-the lock. So it would compile once for each lane, and give up at `recompile_limit`.
+Each lane misses dynamo's cache and then waits for dynamo's lock. Dynamo does not look in the cache
+again once it has the lock, so it would compile once for each lane and give up at `recompile_limit`.
+This patch adds that second look.
+
+If dynamo's internals have changed, the patch does nothing, and each lane compiles for itself.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch._C._dynamo import eval_frame
 
-# Dynamo caches a result only after the lock is released, and then drops it. By its frame's key.
-_not_yet_cached: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+from fpar._torch.compatibility import SIGNS_OF_CHANGE
+from fpar._torch.random_seeds import current
+
+if TYPE_CHECKING:
+    from torch._dynamo.types import CacheEntry, ConvertFrameReturn, DynamoFrameType, GuardedCode
+
+_Key = tuple[int, int, int | None]  # The ids of the code and the back end, and the cache region.
+
+# Dynamo adds a result to its cache only after it has released the lock. Until then, the result can
+# be found here. The entry disappears when dynamo drops the result, just after caching it.
+_not_yet_cached: weakref.WeakValueDictionary[_Key, ConvertFrameReturn] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def share_compiles(in_lane: Callable[[], bool]) -> None:
-    """Patch dynamo if it is in use. Importing it takes a second, so call this before each map."""
+def install_if_imported() -> None:
+    """Patch dynamo if the program has imported it. Importing it here would take a second."""
     if "torch._dynamo.eval_frame" in sys.modules:
-        _patch(in_lane)
+        _install()
 
 
 @functools.cache
-def _patch(in_lane: Callable[[], bool]) -> None:
+def _install() -> None:
+    for patch in _patch_cache_miss, _patch_fullgraph_switch:
+        with contextlib.suppress(*SIGNS_OF_CHANGE):
+            patch()
+
+
+def _in_lane() -> bool:
+    """Return whether this thread runs a lane's code, which includes a checkpoint's rerun of it."""
+    return current.generators is not None
+
+
+def _patch_cache_miss() -> None:
     from torch._dynamo.convert_frame import CatchErrorsWrapper, compile_lock
 
-    original: Any = CatchErrorsWrapper.__call__
+    original = CatchErrorsWrapper.__call__
 
-    def on_cache_miss(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if not in_lane():
+    def on_cache_miss(
+        self: CatchErrorsWrapper, frame: DynamoFrameType, *args: Any, **kwargs: Any
+    ) -> ConvertFrameReturn:
+        if not _in_lane():
             return original(self, frame, *args, **kwargs)
         with compile_lock:
-            backend, region = _backend_of(self), _region()
-            key = id(frame.f_code), id(backend), region
-            latest = getattr(_not_yet_cached.get(key), "guarded_code", None)  # Before the cache.
-            for entry in filter(None, [*_cached(frame, backend, region), latest]):
-                if entry.guard_manager.check(frame.f_locals):
-                    return _borrow(entry)
-            result = _not_yet_cached[key] = original(self, frame, *args, **kwargs)
+            with contextlib.suppress(*SIGNS_OF_CHANGE):
+                if (compiled := _find_compiled(self, frame)) is not None:
+                    return _for_one_use(compiled)
+            result = original(self, frame, *args, **kwargs)
+            with contextlib.suppress(*SIGNS_OF_CHANGE):
+                _not_yet_cached[_key(self, frame)] = result
             return result
 
-    # To honour `disable(recursive=False)`, dynamo looks for the first frame outside its own file.
-    # The lines are past that file's end, so that a traceback quotes none of them for these.
+    # To honour `disable(recursive=False)`, dynamo looks for the first frame outside its own file,
+    # so this function has to claim to be in that file. Its line numbers are past the end of the
+    # file, so that a traceback does not quote unrelated lines.
     file = sys.modules[CatchErrorsWrapper.__module__].__file__ or ""
     on_cache_miss.__code__ = on_cache_miss.__code__.replace(co_filename=file, co_firstlineno=10**5)
     CatchErrorsWrapper.__call__ = on_cache_miss  # type: ignore[method-assign]
 
-    # In torch 2.11 a `fullgraph` call turns compiling off for the whole process, and then restores
-    # what it found. Lanes that overlap would leave it off.
-    dynamo: Any = sys.modules["torch._dynamo.eval_frame"]
-    if switch := getattr(dynamo, "set_eval_frame_override", None):
-        dynamo.set_eval_frame_override = lambda value: None if in_lane() else switch(value)
+
+def _patch_fullgraph_switch() -> None:
+    """Keep lanes from turning the compiler off for good in torch 2.11.
+
+    In that version, a `fullgraph` call turns compiling off for the whole process and afterwards
+    restores the value that it found. Lanes that overlap would restore each other's "off".
+    """
+    dynamo = vars(sys.modules["torch._dynamo.eval_frame"])
+    if switch := dynamo.get("set_eval_frame_override"):
+        dynamo["set_eval_frame_override"] = lambda value: None if _in_lane() else switch(value)
 
 
-def _backend_of(callback: Any) -> Any:
+def _find_compiled(callback: object, frame: DynamoFrameType) -> CacheEntry | GuardedCode | None:
+    """Return compiled code for the frame that has the same back end and whose guards pass."""
+    # Read this before the cache, or a result could move from here to there and be missed in both.
+    latest = getattr(_not_yet_cached.get(_key(callback, frame)), "guarded_code", None)
+    backend, region = _backend_of(callback), _region()
+    cached = [
+        entry
+        for entry in eval_frame._debug_get_cache_entry_list(frame.f_code)
+        if entry.backend == backend and getattr(entry, "isolate_recompiles_id", None) == region
+    ]
+    for entry in filter(None, [*cached, latest]):
+        if entry.guard_manager.check(frame.f_locals):
+            return entry
+    return None
+
+
+def _key(callback: object, frame: DynamoFrameType) -> _Key:
+    return id(frame.f_code), id(_backend_of(callback)), _region()
+
+
+def _backend_of(callback: object) -> object:
     while hasattr(callback, "_torchdynamo_orig_backend"):
         callback = callback._torchdynamo_orig_backend
     return callback
 
 
 def _region() -> int | None:
-    """torch 2.13 divides the cache into regions."""
+    """Return the current region of the cache, or None in versions of torch that have no regions."""
     return getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", lambda: None)()
 
 
-def _cached(frame: Any, backend: Any, region: int | None) -> list[Any]:
-    return [
-        entry
-        for entry in eval_frame._debug_get_cache_entry_list(frame.f_code)
-        if entry.backend == backend and getattr(entry, "isolate_recompiles_id", None) == region
-    ]
+def _for_one_use(compiled: CacheEntry | GuardedCode) -> ConvertFrameReturn:
+    """Return a result that makes dynamo run already compiled code for the current call only.
 
-
-def _borrow(entry: Any) -> Any:
-    """Run `entry`'s code this once.
-
-    Dynamo caches whatever it is given. A second entry with the same guards would outlive the
-    first's invalidation, so this one's never pass. It claims to be for another object, which
-    keeps it out of the count for `recompile_limit`.
+    Dynamo caches every result that it is given. A second entry with the same guards would survive
+    when the first one is invalidated, so this result has a guard that never passes. It also claims
+    to be specialised on a different object, so that it does not count towards `recompile_limit`.
     """
     from torch._dynamo.guards import GuardManagerWrapper
     from torch._dynamo.types import GuardedCode, wrap_guarded_code
 
     never: Any = GuardManagerWrapper()
     never.root.add_lambda_guard(lambda _: False, ["False  # shared between lanes"], None)
-    never.global_scope, never.closure_vars = entry.guard_manager.global_scope, {}
+    never.global_scope, never.closure_vars = compiled.guard_manager.global_scope, {}
     never.id_matched_objs = {"<lane>": weakref.ref(never)}
-    return wrap_guarded_code(GuardedCode(entry.code, never, entry.compile_id))
+    return wrap_guarded_code(GuardedCode(compiled.code, never, compiled.compile_id))
