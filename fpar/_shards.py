@@ -28,19 +28,23 @@ class Shards(Sequence[T]):
     >>> shards
     Shards(float32[2|1], on 2 × cpu)
 
-    Wherever an argument of a map, or a subtree of one, is `Shards`, lane *i* gets entry *i* and
-    nothing moves. `Shards` is a pytree node, and survives pickling and `torch.load`, whose
-    `map_location` changes its devices too. It displays shapes and sizes but no tensor's values, so
-    that it waits for no device; `2|1` is a length that differs from lane to lane.
+    When an argument of a map, or a subtree of one, is `Shards`, lane *i* gets entry *i* and no data
+    moves. `Shards` is a pytree node. It can be pickled, and read with `torch.load`, whose
+    `map_location` also changes its `devices`.
+
+    Its display shows shapes and sizes. It shows no tensor's values, so it never waits for a device.
+    A length such as `2|1` is one that differs from lane to lane.
 
     `Shards` from `scatter` and `replicate` remember their *layout*: which leaves are pieces of one
-    tensor, and which are replicas. `grad_and_value` needs that to give the right gradients.
-    `tree_map` keeps it for the leaves whose shapes it keeps. Other `Shards` have none.
+    tensor, and which are replicas. `grad_and_value` needs the layout to compute the right
+    gradients. `tree_map` keeps the layout of each leaf whose shape it does not change. Other
+    `Shards` have no layout.
 
     Args:
-        values: One tree for each device, already on it. They need not be alike.
+        values: One tree for each device, already on that device. The trees may differ in structure.
         devices: The devices, which may repeat.
-        like: `Shards` whose layout to take. Each tensor must have the path and shape of one there.
+        like: `Shards` whose layout to use. Each tensor in `values` must have the same path and
+            shape as a tensor in `like`.
     """
 
     __module__ = "fpar"  # Pickles refer to the class as `fpar.Shards`, wherever it is defined.

@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from fpar import _spans as spans
 from fpar._display import timeline
-from fpar._display.accounts import KEPT_COLLECTIVES, Accounts, Bar, CallRecord, Run
+from fpar._display.trace_stats import KEPT_COLLECTIVES, Bar, CallRecord, LaneRecord, TraceStats
 from fpar._spans import LaneInfo
 from fpar._torch.here import here
 
@@ -21,7 +21,7 @@ _EMPTY = "Trace of no calls. Call fpar inside `with fpar.trace() as t:`, then sh
 
 
 def trace() -> Trace:
-    """A context manager that records what each lane does, and then displays as a timeline.
+    """Return a context manager that records what each lane does, and displays it as a timeline.
 
     >>> with fpar.trace() as t:
     ...     y = fpar.data_parallel(torch.mul, torch.tensor(2.0), torch.ones(4), ["cpu", "cpu"])
@@ -40,7 +40,7 @@ class Trace:
     """What `trace` returns. Print it, or leave it as the value of a notebook's cell."""
 
     def __init__(self) -> None:
-        self._accounts = Accounts()
+        self._stats = TraceStats()
         self._elapsed = 0.0  # The seconds spent in earlier `with` blocks.
         self._entered: float | None = None  # When the current `with` block began.
         self._thread = 0  # The id of the thread that opened this trace.
@@ -60,14 +60,14 @@ class Trace:
         spans.listeners.set(self._other_listeners())
 
     def __repr__(self) -> str:
-        if not self._accounts.calls:
+        if not self._stats.calls:
             return _EMPTY
-        return timeline.as_text(self._accounts, self._seconds(), bool(self._accelerators))
+        return timeline.as_text(self._stats, self._seconds(), bool(self._accelerators))
 
     def _repr_html_(self) -> str:
-        if not self._accounts.calls:
+        if not self._stats.calls:
             return f"<p>{_EMPTY}</p>"
-        return timeline.as_html(self._accounts, self._seconds(), bool(self._accelerators))
+        return timeline.as_html(self._stats, self._seconds(), bool(self._accelerators))
 
     def _seconds(self) -> float:
         return self._elapsed + (0.0 if self._entered is None else perf_counter() - self._entered)
@@ -116,7 +116,7 @@ class Trace:
                 yield
         finally:
             self._call, call.end = None, perf_counter()
-            self._accounts.add(call)
+            self._stats.add(call)
 
     @contextlib.contextmanager
     def _move(self, call: CallRecord, name: str) -> Iterator[None]:
@@ -137,7 +137,7 @@ class Trace:
         woken = perf_counter()
         if not on_cpu:
             self._accelerators.add(lane.device)
-        run = Run(str(lane.device), woken, woken if on_cpu else _time_when_idle(lane))
+        run = LaneRecord(str(lane.device), woken, woken if on_cpu else _time_when_idle(lane))
         call.runs[lane.number] = run
         run.off_core -= _off_core_clock(lane)
         try:
@@ -154,7 +154,7 @@ class Trace:
 
 
 @contextlib.contextmanager
-def _collective(run: Run, name: str, lane: LaneInfo) -> Iterator[None]:
+def _collective(run: LaneRecord, name: str, lane: LaneInfo) -> Iterator[None]:
     """Record a lane's time in a collective, which does not count as time off its core."""
     start = _time_when_idle(lane)
     run.off_core += _off_core_clock(lane)

@@ -17,9 +17,9 @@ from fpar._partition.argument import Argument
 from fpar._partition.options import check_dims, plan_sizes
 from fpar._partition.weights import check_weight
 from fpar._shards import entries, layout_of
-from fpar._testing.causes import likely_cause, race
+from fpar._testing.causes import likely_cause, race_message
 from fpar._testing.compare import first_difference, state_difference
-from fpar._testing.links import check_links
+from fpar._testing.copy_check import check_links
 from fpar._testing.state import SharedState
 from fpar._testing.trial import CALLER, Result, Trial
 from fpar._threads.backend import open_backend
@@ -50,54 +50,58 @@ def assert_matches_one_device(
     AssertionError: ... output is ..., not -10, at index (0,); ...
     Likely cause: one row's result depends on other rows. ...
 
-    Gradients are compared for the tensors that require them; if none in `params` does, for all its
-    floating ones, provided that `fn` allows it. Outputs under `"stack"` and `"keep"` have no
-    one-device answer, and are left out.
+    Gradients are compared for the tensors that require grad. If no tensor in `params` does, they
+    are compared for all its floating tensors, provided that `fn` can be differentiated by them.
+    Outputs whose `out_dims` is `"stack"` or `"keep"` have no one-device answer, and are skipped.
 
-    State is every tensor that the call writes, and every number that a Module counts up. The shards
-    are uneven, and the lanes take turns at each op, so that a race shows on every run. The
-    arguments, their `.grad`, the Modules and the random generators stay as they were.
+    State means every tensor that the call writes, and every number that a Module increments.
+
+    The check splits the batch unevenly, which exposes a wrongly weighted mean. It also switches
+    between the lanes at each op, so that a race shows up on every run. It leaves the arguments,
+    their `.grad`, the Modules and the random generators as they were.
 
     Args:
         fn: As in `data_parallel`. It is called several times.
         params: As in `data_parallel`.
         inputs: A batch of two rows or more. Seven or more make a better test.
-        devices: `fpar.devices()` by default, repeated to make three lanes. One device is always
-            repeated.
+        devices: By default `fpar.devices()`, repeated if necessary to make three lanes. A single
+            device is always repeated.
         rtol: The relative tolerance. By default 1e-8 for float64, 1e-4 for float32, 1e-2 for
             float16 and 5e-2 for bfloat16.
         atol: The absolute tolerance. By default `rtol` times the leaf's largest magnitude.
-        **options: Those of `data_parallel`, such as `out_dims` and `weight`.
+        **options: Options of `data_parallel`, such as `out_dims` and `weight`.
 
     Raises:
-        AssertionError: Names the first leaf that differs, and the likely cause.
+        AssertionError: If the results differ. The message names the first leaf that differs, and
+            the likely cause.
     """
     _check_options(fn, rtol, atol, options)
-    trial, whole = _unsplit(_plan(fn, params, inputs, devices, options))
-    if not whole.outputs():
+    trial, unsplit = _run_unsplit(_plan_trial(fn, params, inputs, devices, options))
+    if not unsplit.outputs():
         raise ValueError(f'{CALLER}: there is no output to compare outside "stack" and "keep".')
     start = f"{CALLER}: with the rows split as {trial.options['sizes']},"
-    if whole.temporary and type(trial.devices) is tuple:  # Processes share nothing.
+    # Only threads can race. A job's devices are not a tuple, and its processes share no objects.
+    if unsplit.temporary and type(trial.devices) is tuple:
         raise AssertionError(
             f"{start} the result depends on the lanes' timing.\n"
-            f"Likely cause: {race(whole.temporary[0])}"
+            f"Likely cause: {race_message(unsplit.temporary[0])}"
         )
     try:
-        split = trial.split(whole)
+        split = trial.split(unsplit)
     except Exception as error:
         raise AssertionError(
             f"{start} the call raises {type(error).__name__}: {error}\n"
-            f"Likely cause: {likely_cause(trial, whole, None)}"
+            f"Likely cause: {likely_cause(trial, unsplit, None)}"
         ) from error
-    difference = first_difference(split, whole, rtol, atol)
-    if difference := difference or state_difference(trial, split, whole, rtol, atol):
+    difference = first_difference(split, unsplit, rtol, atol)
+    if difference := difference or state_difference(trial, split, unsplit, rtol, atol):
         raise AssertionError(
             f"{start} {difference.path} {difference.how}.\n"
-            f"Likely cause: {likely_cause(trial, whole, difference)}"
+            f"Likely cause: {likely_cause(trial, unsplit, difference)}"
         )
 
 
-def _check_options(fn: Any, rtol: Any, atol: Any, options: dict[str, Any]) -> None:
+def _check_options(fn: object, rtol: Any, atol: Any, options: dict[str, Any]) -> None:
     check_function(fn, CALLER)
     known = list(inspect.signature(data_parallel).parameters)[4:]
     if unknown := [name for name in options if name not in known]:
@@ -110,22 +114,31 @@ def _check_options(fn: Any, rtol: Any, atol: Any, options: dict[str, Any]) -> No
             raise error(f"{CALLER}: {name} is {value!r:.60}. Use a number from 0 up, or None.")
 
 
-def _plan(fn: Any, params: Any, inputs: Any, devices: Any, options: dict[str, Any]) -> Trial:
+def _plan_trial(
+    fn: Callable[[Any, Any], Any],
+    params: Any,
+    inputs: Any,
+    devices: Devices | None,
+    options: dict[str, Any],
+) -> Trial:
+    """Gather any `Shards` among the arguments, and choose the lanes and the sizes to test with."""
     dims = check_dims(options.get("in_dims", 0), CALLER, "in_dims", IN_WORDS)
     shared, batch = Argument(params, CALLER, "params"), Argument(inputs, CALLER, "inputs", dims)
     backend = open_backend(CALLER, devices, None, [shared, batch])
     pieces: dict[str, Split] = {}
     if shared.resident:
-        params = _whole_params(shared, pieces)
+        params = _gather_params(shared, pieces)
     if batch.resident:
         inputs = gather(inputs, dim=dims.value)
         batch = Argument(inputs, CALLER, "inputs", dims)
     lanes, sizes = backend.devices, options.get("sizes")
-    free = type(lanes) is tuple and sizes is None and options.get("streams") is None and not pieces
-    if free and len(lanes) < (3 if devices is None else 2):
+    may_add_lanes = (
+        type(lanes) is tuple and sizes is None and options.get("streams") is None and not pieces
+    )
+    if may_add_lanes and len(lanes) < (3 if devices is None else 2):
         lanes = (tuple(lanes) * 3)[:3]
     if sizes is None:
-        sizes = _uneven(batch.rows or 0, len(lanes))
+        sizes = _uneven_sizes(batch.rows or 0, len(lanes))
     else:
         sizes = plan_sizes(batch, backend, sizes, strict=True) or []
     if sum(map(bool, sizes)) < 2:
@@ -141,8 +154,11 @@ def _plan(fn: Any, params: Any, inputs: Any, devices: Any, options: dict[str, An
     )
 
 
-def _whole_params(params: Argument, pieces: dict[str, Split]) -> Any:
-    """The parameters with their Shards gathered. `pieces` gains the paths of the scattered ones."""
+def _gather_params(params: Argument, pieces: dict[str, Split]) -> Any:
+    """Return the parameters with their `Shards` gathered.
+
+    For each leaf that was scattered and not replicated, this adds its split to `pieces`.
+    """
     leaves = list(params.leaves)
     for position, shards in params.shards():
         layout, name = layout_of(shards), params.path(position)
@@ -161,8 +177,8 @@ def _whole_params(params: Argument, pieces: dict[str, Split]) -> Any:
     return params.structure.build(leaves)
 
 
-def _uneven(rows: int, lanes: int) -> list[int]:
-    """Equal shards would hide a mean that is weighted wrongly."""
+def _uneven_sizes(rows: int, lanes: int) -> list[int]:
+    """Return unequal sizes, because equal shards would hide a wrongly weighted mean."""
     sizes = balanced(rows, lanes)
     if sizes[0] == sizes[-1] and rows > 2:
         sizes[0] += 1
@@ -170,12 +186,15 @@ def _uneven(rows: int, lanes: int) -> list[int]:
     return sizes
 
 
-def _unsplit(trial: Trial) -> tuple[Trial, Result]:
-    """The trial that differentiates the most, and its one-device result."""
+def _run_unsplit(trial: Trial) -> tuple[Trial, Result]:
+    """Run the trial on one device, differentiating as many of the parameters as possible.
+
+    Returns the variant of the trial that was used, and its result.
+    """
     if not any(tensor.requires_grad for tensor in tree_leaves(trial.params)):
         thorough = dataclasses.replace(trial, all_params=True)
         try:
-            return thorough, thorough.whole()
+            return thorough, thorough.unsplit()
         except RuntimeError:
             pass  # Some leaves, such as running statistics, cannot be differentiated.
-    return trial, trial.whole()
+    return trial, trial.unsplit()

@@ -198,7 +198,8 @@ def record(tensors: Iterable[Tensor], place: Place) -> None:
     if place.stream is None:
         return
     if not (place.stream.stream_id or can_record(place.device.type)):
-        return  # A device with only its default stream, as MPS is in torch 2.13, has no such op.
+        # A device with only a default stream, such as MPS in torch 2.13, has no `record_stream`.
+        return
     for tensor in tensors:
         for block in blocks(tensor):
             if block.device == place.device:

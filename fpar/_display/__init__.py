@@ -1,1 +1,1 @@
-"""How Shards and traces show themselves, as text and as HTML."""
+"""The text and HTML displays of `Shards` and of traces."""

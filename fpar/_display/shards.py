@@ -1,40 +1,43 @@
-"""Shards as text and as HTML: the tree, each leaf's dtype and shape, and who holds how much."""
+"""Display `Shards` as text and as HTML: each leaf's dtype and shape, and each lane's memory."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
 from fpar._display import style
-from fpar._display.survey import MAX_ROWS, Leaf, Path, Survey, survey
+from fpar._display.summary import MAX_ROWS, Leaf, Path, TreeSummary, summarize
 
 _TEXT_ROWS = 12
-_LANES_LISTED = 8  # More than these are shown as ranges.
-_LEVELS = 6  # Deeper levels share a row.
+_LANES_LISTED = 8  # With more lanes than this, differing lengths are shown as a range.
+_LEVELS = 6  # Containers that are nested more deeply than this get no heading row.
 _COLOURS = "#4c8edb", "#eb9b34", "#47ab76", "#d9649b", "#9178dd", "#3bb3c3", "#b5ad3c", "#de6b55"
 
 
-def as_text(values: Mapping[int, Any], devices: Sequence[torch.device]) -> str:
-    lanes = survey(values, devices)
+def as_text(values: Mapping[int, object], devices: Sequence[torch.device]) -> str:
+    """Return the repr of `Shards` that hold `values`, which are keyed by lane."""
+    lanes = summarize(values, devices)
     paths, where = _paths(lanes)[:_TEXT_ROWS], _where(lanes, devices)
     if paths == [()]:
-        return f"Shards({' '.join(filter(None, _summary(lanes, ())))}, on {where})"
-    rows = [(style.clip(_joined(path), 60) or "·", *_summary(lanes, path)) for path in paths]
+        return f"Shards({' '.join(filter(None, _describe_leaf(lanes, ())))}, on {where})"
+    rows = [(style.clip(_joined(path), 60) or "·", *_describe_leaf(lanes, path)) for path in paths]
     lines = [f"Shards of {_roots(paths)} on {where}, {_total(lanes)}", *style.columns(rows)]
     if omitted := _omitted(lanes, paths):
         lines.append(f"  {omitted}")
     return "\n".join(lines)
 
 
-def as_html(values: Mapping[int, Any], devices: Sequence[torch.device]) -> str:
-    lanes = survey(values, devices)
+def as_html(values: Mapping[int, object], devices: Sequence[torch.device]) -> str:
+    """Return the notebook display of `Shards` that hold `values`, which are keyed by lane."""
+    lanes = summarize(values, devices)
     paths = _paths(lanes)[:MAX_ROWS]
-    groups = _groups(list(lanes))
+    groups = _colour_groups(list(lanes))
     sizes = [sum(lanes[lane].size for lane in group) for group in groups]
-    labels = [f"{_name(group, devices)}: {style.memory(n)}" for group, n in zip(groups, sizes)]
+    labels = [
+        f"{_group_name(group, devices)}: {style.memory(n)}" for group, n in zip(groups, sizes)
+    ]
     total = sum(sizes)
     roots = "" if paths == [()] else f"of {_roots(paths)} "
     columns = ["", "", "", "text-align:right", "width:25%;min-width:70px;padding-right:0"]
@@ -45,11 +48,13 @@ def as_html(values: Mapping[int, Any], devices: Sequence[torch.device]) -> str:
         style.table(_tree_rows(lanes, paths, groups), columns),
         style.faint(_omitted(lanes, paths)),
     ]
-    return style.card(blocks, 720)
+    return style.panel(blocks, 720)
 
 
-def _tree_rows(lanes: dict[int, Survey], paths: list[Path], groups: list[list[int]]) -> list[Any]:
-    """A row for each leaf, under a heading for each container that has several."""
+def _tree_rows(
+    lanes: dict[int, TreeSummary], paths: list[Path], groups: list[list[int]]
+) -> list[list[str]]:
+    """Return a table row for each leaf, under a heading for each container that has several."""
     size = lambda lane, path: lanes[lane].rows.get(path, Leaf("")).size
     sizes = {path: [sum(size(lane, path) for lane in group) for group in groups] for path in paths}
     largest = max(map(sum, sizes.values()), default=0) or 1
@@ -62,7 +67,7 @@ def _tree_rows(lanes: dict[int, Survey], paths: list[Path], groups: list[list[in
             if end < len(path) and path[:end] not in headed:
                 headed.add(path[:end])
                 rows.append([name, style.faint(style.clip(path[end].container, 40)), "", "", ""])
-        text, remarks = _summary(lanes, path)
+        text, remarks = _describe_leaf(lanes, path)
         parts = [(n / largest, colour, "") for n, colour in zip(sizes[path], _COLOURS)]
         total = sum(sizes[path])
         weight = [style.faint(style.memory(total)), style.bar(parts, 7)] if total else ["", ""]
@@ -70,7 +75,8 @@ def _tree_rows(lanes: dict[int, Survey], paths: list[Path], groups: list[list[in
     return rows
 
 
-def _paths(lanes: dict[int, Survey]) -> list[Path]:
+def _paths(lanes: dict[int, TreeSummary]) -> list[Path]:
+    """Return the paths of the leaves that any lane has, in order of first appearance."""
     return list(dict.fromkeys(path for lane in lanes.values() for path in lane.rows))
 
 
@@ -78,8 +84,8 @@ def _joined(path: Path) -> str:
     return "".join(step.label for step in path)
 
 
-def _summary(lanes: dict[int, Survey], path: Path) -> tuple[str, str]:
-    """One leaf in all lanes, such as `float32[3|2|2, 5]`, and remarks on it."""
+def _describe_leaf(lanes: dict[int, TreeSummary], path: Path) -> tuple[str, str]:
+    """Return text for one leaf across all lanes, such as `float32[3|2|2, 5]`, and its remarks."""
     leaves = [lane.rows.get(path, Leaf("–")) for lane in lanes.values()]
     remarks = style.clip("; ".join(dict.fromkeys(x.remarks for x in leaves if x.remarks)), 44)
     shapes = [leaf.shape for leaf in leaves if leaf.shape is not None]
@@ -92,7 +98,8 @@ def _summary(lanes: dict[int, Survey], path: Path) -> tuple[str, str]:
     return style.clip(text, 64), remarks
 
 
-def _extents(sizes: Sequence[Any]) -> str:
+def _extents(sizes: Sequence[int | str]) -> str:
+    """Format the lanes' lengths along one dimension, such as `5`, `3|2|2` or `2..3`."""
     texts = list(map(str, sizes))
     if len(set(texts)) == 1:
         return texts[0]
@@ -102,42 +109,45 @@ def _extents(sizes: Sequence[Any]) -> str:
 
 
 def _roots(paths: list[Path]) -> str:
+    """Return the name of the lanes' outermost container, or the names if they differ."""
     return style.clip(" or ".join(dict.fromkeys(path[0].container for path in paths if path)), 60)
 
 
-def _where(lanes: dict[int, Survey], devices: Sequence[torch.device]) -> str:
+def _where(lanes: dict[int, TreeSummary], devices: Sequence[torch.device]) -> str:
+    """Describe the devices, such as `2 × cpu`."""
     names = [f"{n:,} × {d}" if n > 1 else str(d) for d, n in Counter(devices).items()]
     where = ", ".join(names) if len(names) <= 4 else f"{names[0]} … {names[-1]}"
     if len(lanes) < len(devices):
-        return f"{where} (this process has {_span(list(lanes))})"
+        return f"{where} (this process has {_lane_range(list(lanes))})"
     return where if len(names) <= 4 else f"{len(devices):,} lanes ({where})"
 
 
-def _total(lanes: dict[int, Survey]) -> str:
+def _total(lanes: dict[int, TreeSummary]) -> str:
     size = style.memory(sum(lane.size for lane in lanes.values()))
     return size if all(lane.complete for lane in lanes.values()) else f"at least {size}"
 
 
-def _omitted(lanes: dict[int, Survey], shown: list[Path]) -> str:
+def _omitted(lanes: dict[int, TreeSummary], shown: list[Path]) -> str:
+    """Return a note on how many leaves are not shown, or "" if all are."""
     more = max([len(_paths(lanes)), *(lane.leaves for lane in lanes.values())]) - len(shown)
     exact = all(lane.complete for lane in lanes.values())
     leaves = style.count(more, "more leaf", "more leaves")
     return f"… and {'' if exact else 'at least '}{leaves}" if more else ""
 
 
-def _groups(lanes: list[int]) -> list[list[int]]:
-    """The lanes that share each colour."""
+def _colour_groups(lanes: list[int]) -> list[list[int]]:
+    """Divide the lanes into groups of neighbours, with at most one group for each colour."""
     width = -(-len(lanes) // len(_COLOURS)) or 1
     return [lanes[start : start + width] for start in range(0, len(lanes), width)]
 
 
-def _name(group: list[int], devices: Sequence[torch.device]) -> str:
+def _group_name(group: list[int], devices: Sequence[torch.device]) -> str:
     ends = dict.fromkeys(str(devices[lane]) for lane in group)
     first, last = next(iter(ends)), next(reversed(ends))
-    return f"{_span(group)} ({first if first == last else f'{first} … {last}'})"
+    return f"{_lane_range(group)} ({first if first == last else f'{first} … {last}'})"
 
 
-def _span(lanes: list[int]) -> str:
+def _lane_range(lanes: list[int]) -> str:
     if len(lanes) > 1:
         return f"lanes {lanes[0]}–{lanes[-1]}"
     return f"lane {lanes[0]}" if lanes else "no lane"

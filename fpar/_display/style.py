@@ -1,7 +1,7 @@
-"""Units, and the few pieces of HTML that every display is made of.
+"""Formatting of units, and the few HTML elements from which every display is built.
 
-Styles are inline, since notebook viewers drop style sheets. Text keeps the page's colour and
-backgrounds are translucent, so that the result suits light and dark themes alike.
+Styles are inline, because notebook viewers drop style sheets. Text keeps the page's colour and
+backgrounds are translucent, so that the result suits both light and dark themes.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ _PLAIN = "background:none;border:none;color:inherit;font-size:inherit"
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
+    """Return a number with its noun, such as "1 call" or "1,200 calls"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
@@ -26,20 +27,21 @@ def duration(seconds: float) -> str:
 
 
 def _scaled(value: float, units: list[str]) -> str:
+    """Format a value in the unit that suits it. Each unit is 1,000 times the one before."""
     while value >= 999.5 and len(units) > 1:
         value, units = value / 1000, units[1:]
     return f"{value:.3g} {units[0]}" if 1 <= value < 999.5 else f"{value:,.0f} {units[0]}"
 
 
 def clip(text: str, width: int) -> str:
-    """Without its middle, if it is too long: names differ most at their ends."""
+    """Shorten text to `width` by removing its middle, since names differ most at their ends."""
     if len(text) <= width:
         return text
     return text[: width // 2] + "…" + text[-((width - 1) // 2) :]
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Indented lines of aligned text."""
+    """Return the rows as indented lines of text, with the columns aligned."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -53,7 +55,7 @@ def faint(text: str) -> str:
 
 
 def bar(parts: Iterable[tuple[float, str, str]], height: int) -> str:
-    """Parts from left to right, each a fraction of the width, a colour and a tooltip."""
+    """Return a stacked bar. Each part is a fraction of the width, a colour and a tooltip."""
     pieces = "".join(
         f'<div title="{escape(title)}" style="width:{part:.3%};background:{colour}"></div>'
         for part, colour, title in parts
@@ -64,7 +66,7 @@ def bar(parts: Iterable[tuple[float, str, str]], height: int) -> str:
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> str:
-    """A colour and a label for each entry."""
+    """Return a legend. Each entry is a colour and a label."""
     square = "display:inline-block;width:9px;height:9px;border-radius:2px"
     items = " ".join(
         f'<span style="white-space:nowrap;margin-right:12px">'
@@ -75,7 +77,7 @@ def legend(entries: Iterable[tuple[str, str]]) -> str:
 
 
 def table(rows: Iterable[Sequence[str]], styles: Sequence[str]) -> str:
-    """Rows of HTML, with some style for each column."""
+    """Return a table. The cells are HTML, and `styles` has extra CSS for each column."""
     cell = "border:none;padding:1px 10px 1px 0;text-align:left;white-space:nowrap"
     body = "".join(
         '<tr style="background:none;border:none">'
@@ -87,7 +89,8 @@ def table(rows: Iterable[Sequence[str]], styles: Sequence[str]) -> str:
     return f'<div style="overflow-x:auto"><table style="{_PLAIN};{layout}">{body}</table></div>'
 
 
-def card(blocks: Iterable[str], width: int) -> str:
+def panel(blocks: Iterable[str], width: int) -> str:
+    """Return a framed box that stacks the non-empty blocks of HTML."""
     frame = "border:1px solid rgba(128,128,128,0.35);border-radius:6px;padding:6px 12px"
     inside = "".join(f'<div style="margin:4px 0">{block}</div>' for block in blocks if block)
     look = f"{frame};max-width:{width}px;font:13px/1.5 sans-serif"

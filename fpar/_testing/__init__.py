@@ -1,1 +1,1 @@
-"""The parts of `fpar.testing`."""
+"""The implementation of `fpar.testing`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,7 +49,8 @@ _STATE = (
 )
 
 
-def race(path: str) -> str:
+def race_message(path: str) -> str:
+    """Return the explanation for a race on the shared object at `path`."""
     return (
         f"a race. fn changes {path}, which all lanes share. Change it outside fn, or return the "
         "value. To change a Module for one call, or in place of calling it directly, use "
@@ -56,63 +58,71 @@ def race(path: str) -> str:
     )
 
 
-def likely_cause(trial: Trial, whole: Result, difference: Difference | None) -> str:
-    """`difference` is None if the split call raised."""
+def likely_cause(trial: Trial, unsplit: Result, difference: Difference | None) -> str:
+    """Return the most likely explanation of a difference, which is None if the split call raised.
+
+    This runs the function again with another seed, to see whether it is random and which ops it
+    uses.
+    """
     if difference is None and trial.alerts:
         return "the state of a Module, as that error says."
     if difference is not None and difference.kind == "shape":
         return _WRONG_DIM
-    spy = _Spy()
-    with spy:
-        again = trial.whole(seed=1)
-    shared = _shared_changes(whole)
+    detector = _OpDetector()
+    with detector:
+        reseeded = trial.unsplit(seed=1)
+    shared = _shared_changes(unsplit)
     if difference is None:
-        return _BATCH_NORM if spy.batch_norm else race(shared[0]) if shared else _WRONG_DIM
-    if first_difference(again, whole, None, None):
+        if detector.batch_norm:
+            return _BATCH_NORM
+        return race_message(shared[0]) if shared else _WRONG_DIM
+    if first_difference(reseeded, unsplit, None, None):
         return _RANDOM
-    if trial.alerts and (difference.kind == "state" or not spy.batch_norm):
+    if trial.alerts and (difference.kind == "state" or not detector.batch_norm):
         return trial.alerts[0].partition(": ")[2]
-    if spy.batch_norm and (difference.kind != "state" or "running_" in difference.path):
+    if detector.batch_norm and (difference.kind != "state" or "running_" in difference.path):
         return _BATCH_NORM
     if shared:
-        return race(shared[0])
+        return race_message(shared[0])
     if difference.kind == "state":
         return _STATE
     if difference.kind == "gradient":
-        if spy.hook:
+        if detector.hook:
             return _HOOK
-        if "mean" in whole.rules:
+        if "mean" in unsplit.rules:
             return _WEIGHT
-        return _NOT_FROM_ROWS if "sum" in whole.rules else _MIXED_ROWS
-    position = list(whole.structure.paths()).index(difference.path)
-    if whole.rules[position] in ("mean", "sum"):
+        return _NOT_FROM_ROWS if "sum" in unsplit.rules else _MIXED_ROWS
+    position = list(unsplit.structure.paths()).index(difference.path)
+    if unsplit.rules[position] in ("mean", "sum"):
         with contextlib.suppress(TypeError, RuntimeError):  # Not every leaf can be ordered.
-            return _wrong_reduction(trial, whole, position)
+            return _wrong_reduction(trial, unsplit, position)
     return _MIXED_ROWS
 
 
-def _shared_changes(whole: Result) -> list[str]:
-    """The paths of what the function changes, other than through a functional call.
+def _shared_changes(unsplit: Result) -> list[str]:
+    """Return the paths of the objects that the function changes outside a functional call.
 
-    Lists come last, since most of them are logs.
+    Lists come last, because most of them are harmless logs.
     """
 
     def is_shared(change: Change) -> bool:
         holder = change.holder
         if holder is None:
             return False
-        # A functional call gives each lane its own of a Module's tables and containers.
+        # A functional call gives each lane its own copy of a Module's attributes and containers,
+        # but not of the other objects that the Module refers to.
         is_helper = holder.kind == "object" and holder.dotted
-        return is_helper or id(holder.module) not in whole.called
+        return is_helper or id(holder.module) not in unsplit.called
 
-    shared = {path: change for path, change in whole.changes.items() if is_shared(change)}
+    shared = {path: change for path, change in unsplit.changes.items() if is_shared(change)}
     return sorted(shared, key=lambda path: isinstance(shared[path].new, list))
 
 
-def _wrong_reduction(trial: Trial, whole: Result, position: int) -> str:
-    lanes = torch.as_tensor(trial.in_each_lane(whole, position)).detach().cpu().double()
-    want = torch.as_tensor(whole.leaves[position]).detach().cpu().double()
-    rule, finite = whole.rules[position], ~lanes.isnan()  # The mean of nothing is NaN.
+def _wrong_reduction(trial: Trial, unsplit: Result, position: int) -> str:
+    """Explain a wrong "mean" or "sum" output by comparing the lanes' values with the right one."""
+    lanes = torch.as_tensor(trial.in_each_lane(unsplit, position)).detach().cpu().double()
+    want = torch.as_tensor(unsplit.leaves[position]).detach().cpu().double()
+    rule, finite = unsplit.rules[position], ~lanes.isnan()  # The mean of an empty shard is NaN.
     low, high = lanes.where(finite, torch.inf).amin(0), lanes.where(finite, -torch.inf).amax(0)
     if rule == "mean" and torch.allclose(lanes.sum(0), want, rtol=1e-3):
         return 'fn returns a sum over its rows, but out_dims says "mean". Use "sum".'
@@ -123,13 +133,19 @@ def _wrong_reduction(trial: Trial, whole: Result, position: int) -> str:
     return f"{_WEIGHT} If that is right already, look for batch statistics."
 
 
-class _Spy(TorchFunctionMode):
-    """Notes whether a function uses batch norm in training mode, or hooks a gradient."""
+class _OpDetector(TorchFunctionMode):
+    """Detects whether a function uses batch norm in training mode or registers a gradient hook."""
 
     batch_norm = hook = False
 
     @never_compiled  # For the reason given in `sync_batch_norm`.
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        _: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         kwargs = kwargs or {}
         self.batch_norm |= func is F.batch_norm and bool(kwargs.get("training"))
         self.hook |= func is torch.Tensor.register_hook

@@ -1,4 +1,4 @@
-"""Find the Python objects that a function can reach, and so that its lanes would share."""
+"""Find the Python objects that a function can reach, which its lanes would therefore share."""
 
 from __future__ import annotations
 
@@ -15,19 +15,21 @@ from torch import Tensor, nn
 from fpar._torch.modules.objects import ATOMS, CONTAINERS, global_names, is_inert, is_table, refill
 from fpar._torch.modules.settings import tables_of
 
-ABSENT = object()
+ABSENT = object()  # The value of an entry that does not exist.
 
 
 @dataclasses.dataclass
 class Holder:
-    """One dict, list or other place that holds values.
+    """A mutable place that holds values: a dict, a list, a set or a closure's cell.
 
     Attributes:
-        path: What the user would call it. Its entries' paths begin with this.
-        dotted: Whether its entries are attributes or variables.
-        kind: "parameter", "buffer" or "attribute" for a Module's own tables, or else "object".
+        store: The object that holds the values.
+        path: The name by which the user would refer to it. Its entries' paths begin with this.
+        dotted: Whether its entries are attributes or variables, rather than items.
+        kind: "parameter", "buffer" or "attribute" for a Module's own dicts, and otherwise "object".
         module: The Module that it belongs to, directly or through other objects.
         names: For a function's globals, the names that the function uses.
+        hidden: The entries to ignore because they are torch's own bookkeeping.
     """
 
     store: Any
@@ -36,15 +38,15 @@ class Holder:
     kind: str
     module: nn.Module | None
     names: frozenset[str] | None = None
-    hidden: frozenset[str] = frozenset()  # Entries that are torch's business.
+    hidden: frozenset[str] = frozenset()
 
     def read(self) -> dict[Any, Any]:
-        """The entries. A list or a set has one, with a list of its items."""
+        """Return the entries. A cell, list or set has a single entry, whose key is None."""
         store = self.store
         if isinstance(store, CellType):
             try:
                 return {None: store.cell_contents}
-            except ValueError:  # It has not been assigned yet.
+            except ValueError:  # The variable has not been assigned yet.
                 return {}
         if not isinstance(store, dict):
             return {None: list(store)}
@@ -52,6 +54,7 @@ class Holder:
         return {key: store[key] for key in keys if key not in self.hidden}
 
     def write(self, key: Any, value: Any) -> None:
+        """Set an entry to a value that `read` returned, or delete it if the value is `ABSENT`."""
         if not isinstance(self.store, dict):
             refill(self.store, value)
         elif value is ABSENT:
@@ -74,8 +77,11 @@ class Found:
     holder: Holder | None
 
 
-def walk(root: Any, path: str, seen: dict[int, Any]) -> Iterator[Holder | Found]:
-    """All that `root` leads to and that is not yet in `seen`, nearest first."""
+def walk(root: Any, path: str, seen: dict[int, object]) -> Iterator[Holder | Found]:
+    """Yield the holders, tensors and generators that `root` leads to, breadth first.
+
+    Objects whose ids are in `seen` are skipped, and each new object is added to it.
+    """
     level: list[tuple[Any, str, Holder | None]] = [(root, path, None)]
     while level:
         current, level = level, []
@@ -87,7 +93,7 @@ def walk(root: Any, path: str, seen: dict[int, Any]) -> Iterator[Holder | Found]
                 yield Found(value, path, parent)
                 continue
             level += [(part, path + step, parent) for step, part in _fixed_parts(value)]
-            for holder in _holders(value, path, parent and parent.module):
+            for holder in _holders(value, path, parent.module if parent else None):
                 yield holder
                 for key, entry in holder.read().items():
                     if isinstance(holder.store, (dict, CellType)):
@@ -97,7 +103,7 @@ def walk(root: Any, path: str, seen: dict[int, Any]) -> Iterator[Holder | Found]
 
 
 def _fixed_parts(value: Any) -> list[tuple[str, Any]]:
-    """What an object refers to and cannot be made to replace."""
+    """Return the path step and the value of each immutable reference that an object holds."""
     kind = type(value)
     if kind is MethodType:
         return [("", value.__func__), ("", value.__self__)]
@@ -112,7 +118,8 @@ def _fixed_parts(value: Any) -> list[tuple[str, Any]]:
     return [("", call) for call in calls if type(call) is FunctionType]
 
 
-def _holders(value: Any, path: str, module: Any) -> Iterator[Holder]:
+def _holders(value: Any, path: str, module: nn.Module | None) -> Iterator[Holder]:
+    """Yield the mutable places in an object. `module` is the Module that it belongs to."""
     kind = type(value)
     if issubclass(kind, nn.Module):
         for table_kind, table, hidden in tables_of(value):
@@ -131,7 +138,11 @@ def _holders(value: Any, path: str, module: Any) -> Iterator[Holder]:
 
 
 def _may_hold_state(kind: type) -> bool:
-    """The standard library's objects, such as locks and queues, are made to be shared."""
+    """Return whether to look inside objects of this class.
+
+    The standard library's objects, such as locks and queues, are skipped because they are designed
+    to be shared.
+    """
     package = kind.__module__.partition(".")[0]
     safe = package in sys.stdlib_module_names or package == "fpar"
     return kind is SimpleNamespace or package == "__main__" or not (safe or is_inert(kind))

@@ -1,4 +1,4 @@
-"""Record what a function can change outside its arguments, see what it has, and put that back."""
+"""Snapshot the state that a function can reach, find what it has changed, and restore it."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ from fpar._torch.modules.labels import ORIGINAL
 from fpar._torch.modules.objects import ATOMS, are_same
 from fpar._torch.transforms import set_version, unwrapped, versions
 
-_LARGEST_LOOSE = 1 << 24  # A larger tensor outside any Module is taken for a data set.
+# A larger tensor that belongs to no Module is assumed to be a data set, and is not copied.
+_MAX_UNOWNED_ELEMENTS = 1 << 24
 
 
 class Change(NamedTuple):
-    """A tensor that has been written, or a place that has been given another value."""
+    """A tensor that was written in place, or an entry of a holder that was given another value."""
 
     holder: Holder | None
     key: Any
@@ -32,47 +33,49 @@ class Change(NamedTuple):
     in_place: bool
 
 
-class _Saved(NamedTuple):
+class _TensorSnapshot(NamedTuple):
     found: Found
-    values: Tensor
-    memory: Tensor
+    values: Tensor  # A copy on the CPU.
+    memory: Tensor  # The tensor's original `.data`, which the function may replace.
     version: int
     requires_grad: bool
     grad: tuple[Tensor, Tensor] | None  # The gradient itself, and a copy of its values.
 
 
 class SharedState:
-    """The objects that some roots lead to, as they were at first.
+    """A snapshot of the objects that can be reached from some roots, which are passed by name.
 
     Attributes:
-        called: The ids of the Modules that have been run by a functional call since `restore`.
+        called: The ids of the Modules that a functional call has run since the last `restore`.
     """
 
-    def __init__(self, **roots: Any) -> None:
+    def __init__(self, **roots: object) -> None:
         self.called: set[int] = set()
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, object] = {}
         self._holders: list[tuple[Holder, dict[Any, Any]]] = []
-        self._tensors: list[_Saved] = []
+        self._tensors: list[_TensorSnapshot] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self._late: set[int] = set()  # The Modules that were found only when they were called.
+        self._late: set[int] = set()  # The ids of Modules that were found only when called.
         self._lock = threading.Lock()
         for name, root in roots.items():
             self._add(root, name, late=False)
         self._stores = [holder.store for holder, _ in self._holders]
 
     def note_call(self, module: nn.Module) -> None:
+        """Record that a functional call is about to run a Module, and snapshot it if it is new."""
         if ORIGINAL not in vars(module):
             with self._lock:
                 self.called.update(map(id, module.modules()))
                 self._add(module, type(module).__name__, late=True)
 
-    def _add(self, root: Any, path: str, late: bool) -> None:
+    def _add(self, root: object, path: str, late: bool) -> None:
         with without_modes():
             for item in walk(root, path, self._seen):
                 if isinstance(item, Holder):
                     if late:
                         self._late.add(id(item.module))
-                    # By now the function may have changed a late Module's attributes for a while.
+                    # When a Module is found late, the function may already have made temporary
+                    # changes to its plain attributes. Those must not be saved as the originals.
                     if not late or item.kind in ("parameter", "buffer"):
                         self._holders.append((item, item.read()))
                 elif isinstance(item.value, torch.Generator):
@@ -82,19 +85,25 @@ class SharedState:
                     values, (version,) = tensor.detach().to("cpu", copy=True), versions([tensor])
                     grad = tensor.grad if tensor.is_leaf else None
                     kept = None if grad is None else (grad, grad.detach().clone())
-                    saved = _Saved(item, values, tensor.data, version, tensor.requires_grad, kept)
+                    saved = _TensorSnapshot(
+                        item, values, tensor.data, version, tensor.requires_grad, kept
+                    )
                     self._tensors.append(saved)
 
     def is_lasting(self, change: Change, called_in_both: set[int]) -> bool:
-        """Whether the change is not to a Module that one run of the function made for itself."""
+        """Return False for a change to a Module that a single run of the function created."""
         module = id(change.holder and change.holder.module)
         return module not in self._late or module in called_in_both
 
     def references(self) -> list[Any]:
-        """A list that is quick to make, and is the same for as long as nothing is assigned."""
+        """Return the objects that the holders refer to.
+
+        This is a cheap way to detect an assignment: the list stays the same until there is one.
+        """
         return gc.get_referents(*self._stores)
 
     def assignments(self) -> Iterator[tuple[str, Change]]:
+        """Yield the path and the change of each entry whose value differs from the snapshot."""
         for holder, before in list(self._holders):
             now = holder.read()
             for key in before | now:
@@ -104,7 +113,7 @@ class SharedState:
                     yield holder.path_of(key), Change(holder, key, old, new, False)
 
     def changes(self) -> dict[str, Change]:
-        """What differs from the first state, by path. Tensors are copied."""
+        """Return all assignments and in-place writes, by path. Their new tensors are copies."""
         with without_modes():
             found = {
                 saved.found.path: Change(saved.found.holder, None, saved.values, new, True)
@@ -121,7 +130,10 @@ class SharedState:
             generator.manual_seed(seed)
 
     def restore(self, keep: Callable[[Change], bool] | None = None) -> None:
-        """Put everything back, except the function's own variables and logs and what to `keep`."""
+        """Undo the changes, except the assignments that `keep` selects.
+
+        The function's own variables, and containers outside Modules such as logs, are left alone.
+        """
         self.called = set()
         for _, change in list(self.assignments()):
             holder = change.holder
@@ -145,7 +157,8 @@ class SharedState:
                     tensor.grad = saved.grad and saved.grad[0].copy_(saved.grad[1])
 
 
-def is_same(a: Any, b: Any) -> bool:
+def is_same(a: object, b: object) -> bool:
+    """Return whether these are one object, or equal immutable values of the same type."""
     return a is b or (type(a) in ATOMS and type(a) is type(b) and a == b)
 
 
@@ -153,7 +166,7 @@ def _can_save(found: Found) -> bool:
     tensor = found.value
     if not is_ordinary(tensor) or tensor.is_meta or unwrapped(tensor) is not tensor:
         return False
-    return tensor.numel() <= _LARGEST_LOOSE or bool(
+    return tensor.numel() <= _MAX_UNOWNED_ELEMENTS or bool(
         found.holder and found.holder.module is not None
     )
 
@@ -162,7 +175,7 @@ def _copy(tensor: Tensor) -> Tensor:
     return unwrapped(tensor).detach().to("cpu", copy=True)
 
 
-def _if_written(saved: _Saved) -> Tensor | None:
-    """A copy of the tensor, if its values are no longer the saved ones."""
+def _if_written(saved: _TensorSnapshot) -> Tensor | None:
+    """Return a copy of the tensor if its values differ from the saved ones, and otherwise None."""
     now = saved.found.value.detach().cpu()
     return None if same_values(now, saved.values) else now.clone()

@@ -1,4 +1,4 @@
-"""Run a user's function whole and split, and leave no trace of either run."""
+"""Run a user's function unsplit and split, and undo the side effects of each run."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fpar._lanes.state.compare import same_values
 from fpar._layout import Split
 from fpar._maps import data_parallel
 from fpar._moves import scatter
-from fpar._testing.races import Lockstep, Watch
+from fpar._testing.races import Lockstep, TemporaryChangeWatcher
 from fpar._testing.state import Change, SharedState
 from fpar._torch.memory import is_ordinary
 from fpar._torch.modules import observer
@@ -24,105 +24,125 @@ from fpar._trees.mapping import map_together
 from fpar._trees.structure import Prefix, Structure, flatten
 
 CALLER = "assert_matches_one_device"
-_PER_LANE = ("keep", "stack")  # Outputs under these rules have no one-device counterpart.
+_PER_LANE = ("keep", "stack")  # Outputs with these `out_dims` have no one-device counterpart.
+_Flattened = tuple[list[Any], list[Any], Structure]  # Leaves, their rules, and their structure.
 
 
 class Result(NamedTuple):
-    """The output's leaves with their rules, the gradients by path, and the side effects."""
+    """The output, the gradients and the side effects of one run.
+
+    Attributes:
+        leaves: The leaves of the output.
+        rules: The entry of `out_dims` that applies to each leaf.
+        grads: The gradients of the arguments, by path.
+        changes: The changes to the arguments and to objects that the function can reach, by path.
+        called: The ids of the Modules that the function ran through a functional call.
+        temporary: The paths of shared objects that the function changed and then changed back.
+    """
 
     leaves: list[Any]
     rules: list[Any]
     structure: Structure
     grads: dict[str, Tensor]
-    changes: dict[str, Change]  # To the arguments, and to what the function can reach.
-    called: set[int]  # The ids of the Modules that it ran by functional calls.
-    temporary: list[str]  # The paths of shared objects that it changed and then changed back.
+    changes: dict[str, Change]
+    called: set[int]
+    temporary: list[str]
 
     def outputs(self) -> dict[str, Any]:
+        """Return the leaves that have a one-device counterpart, by path."""
         named = zip(self.structure.paths(), self.leaves, self.rules)
         return {path: leaf for path, leaf, rule in named if rule not in _PER_LANE}
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """A call of `data_parallel`.
+    """A call of `data_parallel` that can be repeated, either split or unsplit.
 
     Attributes:
-        home: The device of the unsplit call.
-        state: What the function can reach. It is put back after every run.
-        pieces: For each path in `params` that is scattered, its dimension and sizes.
-        alerts: What the latest split call warned of or raised, about the Modules' state.
-        all_params: Differentiate every floating leaf of `params`, not only those that ask for it.
+        output_device: The device on which the unsplit call runs.
+        options: The keyword arguments of `data_parallel`.
+        state: The objects that the function can reach. They are restored after every run.
+        pieces: The dimension and sizes of each scattered leaf of `params`, by path.
+        alerts: The warnings and errors about the Modules' state from the split calls.
+        all_params: Whether to differentiate every floating leaf of `params`, and not only those
+            that require grad.
     """
 
     fn: Callable[[Any, Any], Any]
     params: Any
     inputs: Any
     devices: Sequence[torch.device]
-    home: torch.device
+    output_device: torch.device
     options: dict[str, Any]
     state: SharedState
     pieces: dict[str, Split]
     alerts: list[str] = dataclasses.field(default_factory=list)
     all_params: bool = False
 
-    def whole(self, seed: int = 0, keep: Callable[[Change], bool] | None = None) -> Result:
-        """The unsplit call, in one lane so that `fn` may use collectives.
+    def unsplit(self, seed: int = 0, keep: Callable[[Change], bool] | None = None) -> Result:
+        """Run the function on the full batch. It runs in one lane, so that it may use collectives.
 
-        The changes that `keep` accepts are left for the next run to start from.
+        Args:
+            seed: The seed for the random generators.
+            keep: Selects changes that are not undone, so that the next run starts from them.
         """
-        watch = Watch(self.fn, self.state)
+        watcher = TemporaryChangeWatcher(self.fn, self.state)
 
         def call(params: Any, inputs: Any) -> Any:
             dims: dict[str, Any] = {"in_dims": self.options.get("in_dims", 0), "out_dims": "keep"}
-            return data_parallel(watch, params, inputs, [self.home], **dims)[0]
+            return data_parallel(watcher, params, inputs, [self.output_device], **dims)[0]
 
-        def lay_out(output: Any) -> tuple[list[Any], list[Any], Structure]:
+        def flatten_output(output: Any) -> _Flattened:
             dims = Prefix("out_dims", self.options.get("out_dims", 0))
             return flatten(output, CALLER, "output", dims, lambda _, rule: rule in _PER_LANE)
 
-        with self._without_trace(seed, [], keep):
-            result = self._run(call, lay_out)
-        return result._replace(temporary=watch.temporary_changes(result.changes))
+        with self._isolated(seed, [], keep):
+            result = self._run(call, flatten_output)
+        return result._replace(temporary=watcher.temporary_changes(result.changes))
 
     def split(self, like: Result, keep: Callable[[Change], bool] | None = None) -> Result:
-        """The split call, with its leaves in the order of `like`'s."""
+        """Run the function split across the devices, and order the leaves as in `like`."""
 
         def call(params: Any, inputs: Any) -> Any:
             return self._in_lanes(Lockstep(self.fn), params, inputs, self.options)
 
-        def lay_out(output: Any) -> tuple[list[Any], list[Any], Structure]:
+        def flatten_output(output: Any) -> _Flattened:
             leaves = like.structure.align(output, "the unsplit call", "the split one", "")
             return leaves, like.rules, like.structure
 
-        with self._without_trace(0, self.alerts, keep):
-            return self._run(call, lay_out)
+        with self._isolated(0, self.alerts, keep):
+            return self._run(call, flatten_output)
 
     def in_each_lane(self, like: Result, position: int) -> Tensor:
-        """The values that the lanes give at one leaf, stacked."""
+        """Run the function split, and stack the lanes' values of the output leaf at `position`."""
 
         def pick(params: Any, shard: Any) -> Any:
             return like.structure.align(self.fn(params, shard), "one lane", "another", "")[position]
 
         options: dict[str, Any] = {**self.options, "out_dims": "stack", "pad": None}
-        with self._without_trace(0, []):
+        with self._isolated(0, []):
             return self._in_lanes(pick, *self._fresh_arguments(), options)
 
-    def _in_lanes(self, fn: Any, params: Any, inputs: Any, options: dict[str, Any]) -> Any:
+    def _in_lanes(
+        self, fn: Callable[[Any, Any], Any], params: Any, inputs: Any, options: dict[str, Any]
+    ) -> Any:
+        """Call `data_parallel`, after scattering the parameters that the user had scattered."""
         leaves, _, structure = flatten(params, CALLER, "params")
         for i, path in enumerate(structure.paths() if self.pieces else ()):
             if split := self.pieces.get(path):
                 leaves[i] = scatter(leaves[i], self.devices, dim=split.dim, sizes=split.sizes)
         return data_parallel(fn, structure.build(leaves), inputs, self.devices, **options)
 
-    def _run(self, call: Callable[..., Any], lay_out: Callable[..., Any]) -> Result:
+    def _run(
+        self, call: Callable[[Any, Any], Any], flatten_output: Callable[[Any], _Flattened]
+    ) -> Result:
         params, inputs = self._fresh_arguments()
-        leaves, rules, structure = lay_out(call(params, inputs))
-        changes = self.state.changes() | _written(params, self.params)
+        leaves, rules, structure = flatten_output(call(params, inputs))
+        changes = self.state.changes() | _changed_params(params, self.params)
         result = Result(leaves, rules, structure, {}, changes, self.state.called, [])
         sources = {**_trainable(params, "params"), **_trainable(inputs, "inputs")}
         grads = _gradients(list(result.outputs().values()), sources)
-        # An output may be a tensor that is about to be put back as it was.
+        # Copy the outputs, because one may be a shared tensor that is about to be restored.
         leaves = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         return result._replace(leaves=leaves, grads=grads)
 
@@ -130,10 +150,10 @@ class Trial:
         return _copy(self.params, self.all_params), _copy(self.inputs, False)
 
     @contextlib.contextmanager
-    def _without_trace(
+    def _isolated(
         self, seed: int, alerts: list[str], keep: Callable[[Change], bool] | None = None
     ) -> Iterator[None]:
-        """A context after which the shared state and the random generators are as they were."""
+        """Seed the generators and collect alerts, then restore the generators and shared state."""
         random_state = torch.get_rng_state()
         tokens = collected.set(alerts), observer.set(self.state.note_call)
         try:
@@ -149,8 +169,8 @@ class Trial:
             self.state.restore(keep)
 
 
-def _written(copies: Any, params: Any) -> dict[str, Change]:
-    """The changes that Modules have made to the copies of `params`."""
+def _changed_params(copies: Any, params: Any) -> dict[str, Change]:
+    """Return the changes that Modules have made to `copies`, which were copied from `params`."""
     leaves, _, structure = flatten(copies, CALLER, "params")
     return {
         path: Change(None, None, old.detach(), new.detach(), True)
@@ -177,7 +197,10 @@ def _trainable(tree: Any, name: str) -> dict[str, Tensor]:
 
 
 def _gradients(outputs: list[Any], sources: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The gradients of a fixed random mixture of the outputs. A plain sum would hide faults."""
+    """Return the gradients of a fixed, randomly weighted sum of the outputs.
+
+    An unweighted sum would hide faults, such as rows that come back in the wrong order.
+    """
     terms = []
     for seed, output in enumerate(outputs):
         if isinstance(output, Tensor) and output.requires_grad:
@@ -193,6 +216,7 @@ def _gradients(outputs: list[Any], sources: dict[str, Tensor]) -> dict[str, Tens
 
 
 def dense(tensor: Tensor) -> Tensor:
+    """Convert a sparse or nested tensor to a dense one."""
     if tensor.is_nested:
         return torch.nested.to_padded_tensor(tensor, 0)
     return tensor.to_dense()

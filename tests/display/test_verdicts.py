@@ -2,7 +2,7 @@
 
 import pytest
 
-from fpar._display.accounts import Accounts, Bar, CallRecord, Run
+from fpar._display.trace_stats import Bar, CallRecord, LaneRecord, TraceStats
 
 
 def verdict(*computing, moving=0.0, overhead=0.0, outside=0.0, off_core=0.0, **options):
@@ -10,12 +10,12 @@ def verdict(*computing, moving=0.0, overhead=0.0, outside=0.0, off_core=0.0, **o
     start = moving / 1e3
     end = start + (max(computing, default=0) + overhead) / 1e3
     runs = {
-        lane: Run("cpu", start, start, start + ms / 1e3, off_core=off_core / 1e3)
+        lane: LaneRecord("cpu", start, start, start + ms / 1e3, off_core=off_core / 1e3)
         for lane, ms in enumerate(computing)
     }
-    accounts = Accounts()
-    accounts.add(CallRecord("f", 0, end, [Bar("moving", "scatter", 0, start)], runs, **options))
-    return ": ".join(accounts.verdict(end + outside / 1e3))
+    stats = TraceStats()
+    stats.add(CallRecord("f", 0, end, [Bar("moving", "scatter", 0, start)], runs, **options))
+    return ": ".join(stats.verdict(end + outside / 1e3))
 
 
 @pytest.mark.parametrize(
@@ -45,10 +45,10 @@ def two_collectives(first, second, cost, remote=False):
     runs = {}
     for lane, (a, b) in enumerate(zip(first, second)):
         waits = [Bar("waiting", "psum", a, again), Bar("waiting", "psum", again + b, end)]
-        runs[lane] = Run("cpu", 0, 0, end, waits)
-    accounts = Accounts()
-    accounts.add(CallRecord("f", 0, end, [], runs, remote))
-    return accounts.verdict(end)[0]
+        runs[lane] = LaneRecord("cpu", 0, 0, end, waits)
+    stats = TraceStats()
+    stats.add(CallRecord("f", 0, end, [], runs, remote))
+    return stats.verdict(end)[0]
 
 
 def test_collective_is_imbalance_until_the_last_lane_arrives_then_transfer():

@@ -1,4 +1,7 @@
-"""Find device pairs whose copies arrive wrong, as they silently do on some misconfigured hosts."""
+"""`check_links`: find pairs of devices between which copies are silently corrupted.
+
+That happens on some misconfigured machines.
+"""
 
 from __future__ import annotations
 
@@ -15,24 +18,26 @@ from fpar._devices.streams import current
 from fpar._devices.transfer import move
 from fpar._maps import spmd
 
-# Drivers take different routes for small and large copies, and so does fpar.
+# Several lengths are tested, because drivers and fpar both treat small and large copies
+# differently.
 _LENGTHS = (1, 1000, 1 << 18)
-# A lost copy leaves what the memory held before, so no pattern is ever used twice.
+# A lost copy leaves the memory's previous contents in place, so each pattern is used only once.
 _salts = itertools.count(1)
 
 
 def check_links(devices: Devices | None = None) -> None:
-    """Send a pattern each way between every two devices, and the host, and check what arrives.
+    """Check that data arrives intact between every pair of the devices and the CPU.
 
     >>> fpar.testing.check_links()
 
-    Run it once on a new machine. On a job's devices, every process must call it.
+    This sends a test pattern in each direction. Run it once on a new machine. On a job's devices,
+    every process must call it.
 
     Args:
         devices: `fpar.devices()` by default.
 
     Raises:
-        RuntimeError: Names every pair that corrupts the pattern.
+        RuntimeError: If a pattern is corrupted. The message names every pair that failed.
     """
     lanes = resolve_devices(devices, "check_links")
     broken = _between_processes(lanes) if isinstance(lanes, JobDevices) else _in_process(lanes)
@@ -46,18 +51,21 @@ def check_links(devices: Devices | None = None) -> None:
 
 def _in_process(devices: Sequence[torch.device]) -> list[str]:
     ends = dict.fromkeys(device for device in (CPU, *devices) if device.type != "meta")
-    return [f"{a} to {b}" for a, b in itertools.permutations(ends, 2) if not _carries(a, b)]
+    return [
+        f"{a} to {b}" for a, b in itertools.permutations(ends, 2) if not _copies_correctly(a, b)
+    ]
 
 
-def _carries(source: torch.device, target: torch.device) -> bool:
-    # Each end makes the pattern for itself, so that no other link can be to blame.
+def _copies_correctly(source: torch.device, target: torch.device) -> bool:
+    # Each device computes the pattern for itself, so that no other copy can be the cause of a
+    # mismatch.
     salt = next(_salts)
     arrived = move([_pattern(length, salt, source) for length in _LENGTHS], current(target))
     return all(torch.equal(got, _pattern(len(got), salt, target)) for got in arrived)
 
 
 def _between_processes(devices: JobDevices) -> list[str]:
-    def senders_at_fault() -> list[str]:
+    def find_corrupt_senders() -> list[str]:
         me, device = axis_index(), running_lane("axis_index", None).device
         salts = all_gather(torch.tensor(next(_salts), device=device)).tolist()
         pattern = lambda i: _pattern(_LENGTHS[-1], salts[i] * axis_size() + i, device)
@@ -67,10 +75,10 @@ def _between_processes(devices: JobDevices) -> list[str]:
             if i != me and not torch.equal(got, pattern(i))
         ]
 
-    return spmd(senders_at_fault, devices=devices, out_dims="items")()
+    return spmd(find_corrupt_senders, devices=devices, out_dims="items")()
 
 
 def _pattern(length: int, salt: int, device: torch.device) -> Tensor:
-    """Integers that are never zero, and set and clear every bit."""
+    """Return pseudo-random integers that are never zero, and that set and clear every bit."""
     scrambled = (torch.arange(length, device=device) + salt * 7919) % (1 << 31) * 2654435761
     return (scrambled % ((1 << 32) - 1) + 1).to(torch.int32)

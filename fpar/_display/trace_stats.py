@@ -1,0 +1,241 @@
+"""Add up where the time of traced calls went, and work out what limits their speed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict, deque
+from statistics import fmean
+from typing import NamedTuple
+
+from fpar._display.style import duration
+
+# These limits keep a trace's size bounded. They apply to the timeline, and not to the totals.
+KEPT_CALLS = 12
+KEPT_LANES = 16
+KEPT_COLLECTIVES = 500  # This is for each lane and call. Time in later ones counts as waiting.
+CALLER = -1  # The number of the caller's row in the timeline. A lane's row has the lane's number.
+
+# Calling a map and waking its lanes takes some hundreds of microseconds, whatever they then do.
+# Work that is shorter than this is not worth splitting.
+_MIN_USEFUL_SECONDS = 1e-3
+_BOTTLENECK_FRACTION = 0.15  # A cost is the bottleneck only if it takes this much of the time.
+
+
+class Bar(NamedTuple):
+    """An interval of one activity in a row of the timeline."""
+
+    activity: str  # "computing", "moving" or "waiting".
+    name: str
+    start: float
+    end: float
+
+
+@dataclasses.dataclass
+class LaneRecord:
+    """One lane's part in one call. All times are in seconds.
+
+    Attributes:
+        woken: When the lane's thread started.
+        start: When the lane's inputs had arrived on its device.
+        end: When the lane finished, or 0 if it has not.
+        collectives: The lane's first `KEPT_COLLECTIVES` collectives.
+        unlisted: The time spent in any further collectives.
+        off_core: The part of a CPU lane's computing time for which its thread was not running.
+    """
+
+    device: str
+    woken: float
+    start: float
+    end: float = 0.0
+    collectives: list[Bar] = dataclasses.field(default_factory=list)
+    unlisted: float = 0.0
+    off_core: float = 0.0
+
+    def compute_intervals(self) -> list[tuple[float, float]]:
+        """Return the start and end of each interval before, between and after the collectives."""
+        starts = [self.start, *(bar.end for bar in self.collectives)]
+        return list(zip(starts, [*(bar.start for bar in self.collectives), self.end]))
+
+
+@dataclasses.dataclass
+class CallRecord:
+    """One call of a public function."""
+
+    name: str
+    start: float
+    end: float = 0.0
+    moves: list[Bar] = dataclasses.field(default_factory=list)
+    runs: dict[int, LaneRecord] = dataclasses.field(default_factory=dict)
+    remote: bool = False  # Whether other processes ran some of the lanes.
+
+
+class CallTimeline(NamedTuple):
+    """The bars of one call, by row."""
+
+    start: float
+    end: float
+    rows: dict[int, list[Bar]]
+
+
+class TraceStats:
+    """Totals over all the calls of a trace, and timelines of the last few.
+
+    Attributes:
+        calls: The number of calls.
+        maps: The number of calls that ran lanes, and did not only move data.
+        inside: The seconds spent in calls.
+        devices: The name of each lane's device.
+        seconds: The total time for each row and activity.
+        remote: Whether other processes ran some of the lanes.
+        gaps: Whether a timeline is cut short because a lane made too many collectives.
+    """
+
+    def __init__(self) -> None:
+        self.calls = self.maps = 0
+        self.inside = 0.0
+        self.devices: dict[int, str] = {}
+        self.seconds: dict[tuple[int, str], float] = defaultdict(float)
+        self.recent_calls: deque[CallTimeline] = deque(maxlen=KEPT_CALLS)
+        self.remote = self.gaps = False
+        # These are seconds for the average lane. The part of `inside` that is not computing,
+        # transfer or imbalance is fpar's own overhead.
+        self._computing = self._transfer = self._imbalance = self._off_core = 0.0
+
+    def add(self, call: CallRecord) -> None:
+        """Add a finished call to the totals and to the timeline."""
+        runs = {lane: run for lane, run in sorted(call.runs.items()) if run.end}
+        rows = {CALLER: call.moves, **_lane_rows(call, runs)}
+        self.calls += 1
+        self.inside += call.end - call.start
+        self.remote |= call.remote
+        spent = {row: _by_activity(bars) for row, bars in rows.items()}
+        for lane, run in runs.items():
+            self.devices[lane] = run.device
+            spent[lane]["computing"] -= run.unlisted
+            spent[lane]["waiting"] += run.unlisted
+        for row, own in spent.items():
+            for activity, seconds in own.items():
+                self.seconds[row, activity] += seconds
+        if call.remote:  # In a job, a move includes the wait for other processes to reach it.
+            self._imbalance += spent[CALLER]["moving"]
+        else:
+            self._transfer += spent[CALLER]["moving"]
+        if runs:
+            self.maps += 1
+            self._computing += fmean(spent[lane]["computing"] for lane in runs)
+            self._transfer += fmean(spent[lane]["moving"] for lane in runs)
+            self._off_core += fmean(run.off_core for run in runs.values())
+            if call.remote:
+                self._imbalance += fmean(spent[lane]["waiting"] for lane in runs)
+            else:
+                self._imbalance += _imbalance(list(runs.values()))
+        kept = {row: rows[row] for row in self.shown_rows() if row in rows}
+        for lane in kept.keys() & runs.keys():
+            if runs[lane].unlisted:  # The lane's activity after its last bar was not recorded.
+                self.gaps = True
+                kept[lane] = [b for b in kept[lane] if b.end <= runs[lane].collectives[-1].end]
+        self.recent_calls.append(CallTimeline(call.start, call.end, kept))
+
+    def shown_rows(self) -> list[int]:
+        """Return the rows that the timeline shows."""
+        return [CALLER, *sorted(self.devices)[:KEPT_LANES]]
+
+    def verdict(self, elapsed: float) -> tuple[str, str]:
+        """Return the name of the bottleneck, and a sentence with the evidence and a remedy.
+
+        `elapsed` is the length of the trace, including the time between calls.
+        """
+        fraction = lambda seconds: seconds / max(self.inside, 1e-9)
+        per_map = lambda seconds: seconds / max(self.maps, 1)
+        overhead = self.inside - self._computing - self._transfer - self._imbalance
+        worst = max(self._transfer, self._imbalance, overhead)
+        is_significant = fraction(worst) >= _BOTTLENECK_FRACTION
+        if self.maps and (
+            per_map(max(self._computing, self._transfer / 2, self._imbalance / 2))
+            < _MIN_USEFUL_SECONDS
+            or (is_significant and worst == overhead > self._computing)
+        ):
+            return "work too small to split", (
+                f"a lane computes for {duration(per_map(self._computing))} of a call that takes "
+                f"{duration(per_map(self.inside))}. Use a larger batch, or fewer lanes."
+            )
+        if self.maps and elapsed > 2 * self.inside:
+            return "work outside the lanes", (
+                f"{1 - self.inside / elapsed:.0%} of the time passes between calls, as in loading "
+                "data, the optimizer, or a backward() after the map."
+            )
+        if not self.maps or (is_significant and worst == self._transfer):
+            return "transfer", (
+                f"{fraction(self._transfer):.0%} of the calls' time goes on moving data. Keep it "
+                "resident as Shards, prefetch it, or do more work for each move."
+            )
+        if is_significant and worst == self._imbalance:
+            return self._explain_imbalance(fraction(worst))
+        evidence = f"the lanes compute for {fraction(self._computing):.0%} of the calls' time."
+        if self._off_core > 0.3 * self._computing:
+            evidence += (
+                f" For {self._off_core / self._computing:.0%} of that they are off their cores: "
+                "asleep, or queuing for a core or for Python's lock, as many small ops do."
+            )
+        return "computing", evidence
+
+    def _explain_imbalance(self, fraction: float) -> tuple[str, str]:
+        if self.remote:
+            return "imbalance or transfer", (
+                f"{fraction:.0%} of the calls' time goes on messages between processes. If the "
+                "others' traces show as much, it is the transfer; if not, this one waits for them."
+            )
+        busy = {lane: self.seconds[lane, "computing"] for lane in self.devices}
+        slow, fast = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
+        return "imbalance", (
+            f"{fraction:.0%} of the calls' time goes on waiting for the slowest lane. Lane {slow} "
+            f"computes for {duration(busy[slow])} and lane {fast} for {duration(busy[fast])}. "
+            "Even out their work, as with sizes."
+        )
+
+
+def _lane_rows(call: CallRecord, runs: dict[int, LaneRecord]) -> dict[int, list[Bar]]:
+    """Return the bars of each lane in a call.
+
+    A lane's time in a collective counts as waiting until the last lane arrives, and as moving from
+    then on.
+    """
+    collectives_by_order = zip(*(run.collectives for run in runs.values()))
+    arrivals = (
+        [] if call.remote else [max(bar.start for bar in bars) for bars in collectives_by_order]
+    )
+    finish = max((run.end for run in runs.values()), default=0.0)
+    if call.remote:  # The other processes' lanes have finished by the time the caller continues.
+        finish = min((bar.start for bar in call.moves if bar.start >= finish), default=call.end)
+    rows = {}
+    for lane, run in runs.items():
+        bars = [Bar("moving", "inputs", run.woken, run.start)]
+        bars += [Bar("computing", call.name, *interval) for interval in run.compute_intervals()]
+        for i, (_, name, start, end) in enumerate(run.collectives):
+            all_arrived = min(arrivals[i], end) if i < len(arrivals) else end
+            bars += [
+                Bar("waiting", name, start, all_arrived),
+                Bar("moving", name, all_arrived, end),
+            ]
+        bars.append(Bar("waiting", "the other lanes", run.end, finish))
+        rows[lane] = sorted((bar for bar in bars if bar.end > bar.start), key=lambda b: b.start)
+    return rows
+
+
+def _by_activity(bars: list[Bar]) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for bar in bars:
+        seconds[bar.activity] += bar.end - bar.start
+    return seconds
+
+
+def _imbalance(runs: list[LaneRecord]) -> float:
+    """Return the time that the average lane loses to the slowest one, over all intervals.
+
+    This compares the intervals' lengths and not their ends, so that a lane that was woken late does
+    not count as slow.
+    """
+    lengths = [[end - start for start, end in run.compute_intervals()] for run in runs]
+    for own, run in zip(lengths, runs):
+        own[-1] -= run.unlisted
+    return sum(max(interval) - fmean(interval) for interval in zip(*lengths))
