@@ -1,4 +1,4 @@
-"""A Module as a function of its parameters."""
+"""Turn a Module into a function of its parameters."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ def functional(
     >>> f({"weight": torch.tensor([[1.0, 2.0]])}, torch.ones(2))
     tensor([3.])
 
-    It is `torch.func.functional_call` for any method, and it never swaps tensors into `module`, so
-    threads may share it. `params` maps names, as in `named_parameters()` and `named_buffers()`, to
-    tensors; it may be a sequence of such dicts. What it leaves out is taken from `module`.
+    This is like `torch.func.functional_call`, but it can run any method. It never swaps tensors
+    into `module`, so threads may share the Module. `params` maps names to tensors, with the names
+    of `named_parameters()` and `named_buffers()`. It may also be a sequence of such dicts. Any
+    tensor that it leaves out is taken from `module`.
 
     To change the Module for one call, pass a function. It gets a private replica of the Module:
 
@@ -29,13 +30,14 @@ def functional(
     >>> fpar.functional(dropout, lambda m, x: m.eval()(x))({}, torch.ones(2)), dropout.training
     (tensor([1., 1.]), True)
 
-    What the function assigns stays in the replica. What `forward` assigns, and what anything writes
-    into a tensor in place, reaches `module` as usual.
+    Assignments that the function makes stay in the replica. Assignments that `forward` makes reach
+    `module` as usual, and so does any in-place write to a tensor.
 
     Args:
-        module: Read at each call, so a later `eval()` or a new layer takes effect.
-        method: The name of the method to run, such as `"generate"`, where `"forward"` runs the
-            hooks too. Or a function, which is called as `method(replica, *args, **kwargs)`.
+        module: The Module. It is read at each call, so a later `eval()` or new layer takes effect.
+        method: The name of the method to run, such as `"generate"`. The default, `"forward"`, also
+            runs the hooks. It may instead be a function, which is called as
+            `method(replica, *args, **kwargs)`.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"functional: module must be an nn.Module, not {type(module).__name__}.")
@@ -55,7 +57,7 @@ def functional(
     return call
 
 
-def _merge(params: Any) -> dict[str, Any]:
+def _merge(params: object) -> dict[str, Any]:
     groups = params if isinstance(params, Sequence) else [params]
     merged: dict[str, Any] = {}
     for group in groups:

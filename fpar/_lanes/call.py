@@ -14,7 +14,6 @@ from fpar import _alerts as alerts
 from fpar._comm.backend import Backend
 from fpar._lanes.lane import Lane, current_lane
 from fpar._lanes.run import Run
-from fpar._lanes.state.aliases import Aliases
 from fpar._lanes.state.arguments import Delivered
 from fpar._lanes.state.merge import merge
 from fpar._lanes.state.table import StateTable
@@ -168,9 +167,6 @@ class Call:
             return self.state
         table = StateTable(self.backend, [*self.deliveries, *self._others], self.parent)
         return vars(self).setdefault("state", table)  # Lanes that come at once get the same.
-
-    def open_aliases(self, lane: Lane) -> Aliases:
-        return Aliases(lane)
 
     def run(self, work: Callable[[Lane], Any]) -> dict[int, Any]:
         """`work(lane)` for each of this process's lanes, all at once."""

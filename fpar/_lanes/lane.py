@@ -1,44 +1,59 @@
-"""One lane of one call, as the code that runs in it sees it."""
+"""One lane of one call of a map, as the code that runs in the lane sees it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from fpar._comm.communicator import Communicator
 from fpar._devices.streams import Place, current
-from fpar._devices.transfer import broadcast
-from fpar._lanes.lock import AWAY, FREE, HOLDING, Turns, take_turn, wait_for_holder
+from fpar._lanes.lock import AWAY, FREE, HOLDING, Turns, acquire, wait_for_holder
+from fpar._lanes.state.lane_state import LaneState
+from fpar._lanes.state.table import StateTable
 from fpar._torch.here import here
 from fpar._torch.modules.intercept import recompiling
-from fpar._torch.modules.labels import Label
-from fpar._torch.transforms import rewrapped, untransformed, unwrapped
 from fpar._trees.structure import flatten
 from fpar._workers.event import SpinEvent
 
+if TYPE_CHECKING:
+    from fpar._lanes.call import Call
+
+_NO_LEAVES: Mapping[int, Tensor] = MappingProxyType({})
+
 
 class Lane:
-    """`here.lane`, while the lane runs."""
+    """One thread or process that runs the user's function on one device.
 
-    communicator: Communicator  # It is set before the lane starts.
-    callers_gate: SpinEvent  # Where the caller waits for the lanes.
+    Attributes:
+        call: The call of a map that the lane belongs to.
+        index: The lane's position among the lanes that run.
+        place: The lane's device and stream.
+        callers_place: The stream that the caller of the map uses on that device.
+        turns: The lock that the lanes of this process share. See `lock.py`.
+        communicator: The lane's connection to the other lanes. It is set before the lane starts.
+        callers_gate: The event on which the caller waits for the lanes.
+        collectives: How many collectives the lane has made.
+        rows_done: How many rows the lane has processed in earlier micro-batches.
+        effect_tokens: Tensors that the lane's backward is sure to reach.
+        leaf_sources: The parameter that each of the lane's leaves stands for, by the leaf's id.
+    """
+
+    communicator: Communicator
+    callers_gate: SpinEvent
     collectives = 0
-    rows_done = 0  # In earlier micro-batches.
+    rows_done = 0
+    leaf_sources = _NO_LEAVES
+    _leaves: list[Tensor] | None = None
+    _module_state: LaneState | None = None
 
-    def __init__(self, call: Any, index: int, place: Place, turns: Turns) -> None:
+    def __init__(self, call: Call, index: int, place: Place, turns: Turns) -> None:
         self.call, self.index, self.place, self.turns = call, index, place, turns
         self.device = place.device
-        self._callers_place = place if place.stream is None else current(place.device)
-        self.effect_tokens: list[Tensor] = []  # What this lane's backward is sure to reach.
-        self.on_return: list[Callable[[], None]] = []
-        self.aliases: list[Any] = []  # Those of the Module calls that are running.
-        self.leaves: dict[int, Tensor] = {}  # See `differentiate`: the sources, by each leaf's id.
-        self._leaf_list: list[Tensor] = []
-        self.had_all_rows: set[int] = set()  # The ids of the Modules that ran under whole_batch.
-        self.followed: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+        self.callers_place = place if place.stream is None else current(place.device)
+        self.effect_tokens: list[Tensor] = []
 
     @property
     def number(self) -> int:
@@ -46,91 +61,65 @@ class Lane:
         active = self.call.active
         return active[self.index] if active else self.index
 
+    @property
+    def module_state(self) -> LaneState:
+        """The lane's part of the Module state, which is created when it is first needed."""
+        if (state := self._module_state) is None:
+            # The lanes of a nested map may get here at the same time, and must share one object.
+            state = vars(self).setdefault("_module_state", LaneState(self, self.call.open_state()))
+        return state
+
+    @property
+    def state(self) -> StateTable:
+        """The Module state of the whole call."""
+        return self.module_state.table
+
     def invoke(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """Call the user's function."""
-        turns = self.turns
-        turns[self.index] = FREE
-        if HOLDING in turns.values():
-            wait_for_holder(turns)
+        """Call the user's function, and release the lock afterwards if the lane took it."""
+        statuses = self.turns
+        statuses[self.index] = FREE
+        if HOLDING in statuses.values():
+            wait_for_holder(statuses)
         try:
             with recompiling():
                 result = fn(*args)
-            if turns[self.index] == HOLDING:  # The next lane may refill a container in it.
+            if statuses[self.index] == HOLDING:
+                # The result may include a shared container that the next lane will refill.
                 leaves, _, structure = flatten(result, self.call.backend.caller, "output")
                 result = structure.build(leaves)
             return result
         finally:
-            while self.on_return:
-                self.on_return.pop(0)()
-            turns[self.index] = AWAY
+            if (state := self._module_state) is not None:
+                while state.on_return:
+                    state.on_return.pop(0)()
+            statuses[self.index] = AWAY
 
     def take_turns(self) -> None:
-        """Run alone among the lanes that ask, until the user's function returns."""
-        take_turn(self.turns, self.index)
+        """Acquire the lock, so that this lane runs alone until the user's function returns."""
+        acquire(self.turns, self.index)
 
-    def follow(self, tensors: list[Tensor]) -> list[Tensor]:
-        """A Module's own tensors on this lane's device."""
-        device, grad = self.device, torch.is_grad_enabled()
-        # A parameter's gradient accumulates on the stream that first uses it: the caller's, then.
-        switch = grad and self._callers_place.stream != self.place.stream
-        trained = lambda t: isinstance(t, torch.nn.Parameter) and t.requires_grad
-        away = {id(t): t for t in tensors if t.device != device or (switch and trained(t))}
-        if not away:
-            return tensors
-        new = [tensor for key, tensor in away.items() if (key, grad) not in self.followed]
-        for tensor, moved in zip(new, broadcast(new, [self.place], self._callers_place)[0]):
-            self.followed[id(tensor), grad] = tensor, moved
-        return [self.followed[id(t), grad][1] if id(t) in away else t for t in tensors]
+    def differentiate(self, leaves: list[Tensor], sources: Sequence[Tensor]) -> None:
+        """Record the leaves that this lane's backward will compute gradients for.
 
-    @property
-    def state(self) -> Any:
-        """The call's `StateTable`."""
-        return self.call.open_state()
-
-    def open_aliases(self) -> Any:
-        """The `Aliases` for one call of a Module, which the caller has to close."""
-        return self.call.open_aliases(self)
-
-    def maker_of(self, alias: Tensor) -> Any:
-        """The open `Aliases` that made this alias, or None."""
-        return next((aliases for aliases in self.aliases if aliases.has(alias)), None)
-
-    def private_copy(self, tensor: Tensor, label: Label, shared: bool) -> Tensor:
-        """This lane's copy of a plain tensor, for the lanes of a nested call to update."""
-        if aliases := self.maker_of(tensor):
-            return aliases.before_write(tensor, in_place=True)
-        return self.state.private_copies(self, [tensor], [label], [shared])[0]
-
-    def writable(self, tensors: list[Tensor]) -> list[Tensor]:
-        """grad_and_value may have opened a transform, which refuses writes to outside tensors."""
-        if not self.effect_tokens or self.call.depth:
-            return tensors
-        return [rewrapped(t, self.effect_tokens[0]) if unwrapped(t) is t else t for t in tensors]
-
-    def own_generator(self, generator: torch.Generator) -> torch.Generator:
-        """This lane's generator in place of one that a Module holds."""
-        if self.call.parent is not None:
-            generator = self.call.parent.own_generator(generator)
-        return self.call.generators.for_lane(generator, self.index)
-
-    def kept(self, tensor: Tensor) -> Tensor:
-        """The tensor as state that outlives the call: with no graph and outside any transform."""
-        with untransformed():
-            return unwrapped(tensor).detach()
-
-    def differentiate(self, leaves: list[Tensor], sources: list[Tensor]) -> None:
-        """Say which tensors stand for the parameters in this lane, and in no other."""
-        self.effect_tokens, self._leaf_list = leaves[:1], leaves
-        self.leaves = dict(zip(map(id, leaves), sources))
+        Each leaf stands for the parameter at the same position in `sources`, and no other lane may
+        have it. If a Module writes to a leaf, its entry in `leaves` is replaced.
+        """
+        self.effect_tokens, self._leaves = leaves[:1], leaves
+        self.leaf_sources = dict(zip(map(id, leaves), sources))
 
     def replace_leaf(self, leaf: Tensor, holder: Tensor) -> None:
-        """The Python object `leaf` has been given a new tensor, and `holder` has its old one."""
-        if id(leaf) in self.leaves:
-            self._leaf_list[:] = [holder if x is leaf else x for x in self._leaf_list]
+        """Record that the Python object `leaf` has a new tensor, and `holder` has its old one.
+
+        The old tensor is the one that receives the gradient.
+        """
+        if self._leaves is not None and id(leaf) in self.leaf_sources:
+            self._leaves[:] = [holder if x is leaf else x for x in self._leaves]
 
     def finish(self) -> None:
-        """Let go of the tensors. A graph may keep the lane alive."""
-        self.effect_tokens, self.followed, self.leaves, self._leaf_list = [], {}, {}, []
+        """Release the lane's tensors, because an autograd graph may keep the lane alive."""
+        self.effect_tokens, self.leaf_sources, self._leaves = [], _NO_LEAVES, None
+        if self._module_state is not None:
+            del self._module_state
 
 
 def current_lane() -> Lane | None:

@@ -1,35 +1,37 @@
-"""Recognise parts of torch as the caller, where they offer no other sign.
+"""Find out from the call stack whether a part of torch is the caller, where nothing else shows it.
 
-Each function asks about whoever called the function that calls it.
+If `f` calls one of these functions, the answer is about the code that called `f`.
 """
 
 from __future__ import annotations
 
 import sys
 from types import FrameType
-from typing import Any
 
+OPTIMIZER_MODULE = "torch.optim.optimizer"
+PARAMETER_MODULE = "torch.nn.parameter"
 _COMPILER = ("torch._dynamo", "torch._functorch._aot", "torch._inductor", "torch._subclasses")
-_PLUMBING = ("contextlib", "torch._", "torch.autograd", "torch.overrides", "torch.utils")
+# The modules whose frames may lie between an op's caller and a `__torch_function__`.
+_DISPATCH = ("contextlib", "torch._", "torch.autograd", "torch.overrides", "torch.utils")
 
 
 def called_by_optimizer() -> bool:
-    """Whether it is an optimizer, reading its `params`."""
-    return _module(sys._getframe(2)) == "torch.optim.optimizer"
+    """Return whether the caller is an optimizer, which is reading its `params`."""
+    return _module(sys._getframe(2)) == OPTIMIZER_MODULE
 
 
 def called_by_parameter() -> bool:
-    """Whether it is the constructor of `nn.Parameter`."""
-    return _module(sys._getframe(2)) == "torch.nn.parameter"
+    """Return whether the caller is the constructor of `nn.Parameter`."""
+    return _module(sys._getframe(2)) == PARAMETER_MODULE
 
 
 def called_by_compiler() -> bool:
-    """Whether it is the compiler, which inspects the `.data` and `.grad` of its inputs."""
+    """Return whether the caller is the compiler, which inspects its inputs' `.data` and `.grad`."""
     return _module(sys._getframe(2)).startswith(_COMPILER)
 
 
 def called_by_first_run_check() -> bool:
-    """Whether it is `isinstance`, in the mode that watches the first run of a compiled graph."""
+    """Return whether the caller is `isinstance`, in the check on a compiled graph's first run."""
     frame = sys._getframe(2).f_back
     if frame is None or frame.f_code.co_name != "__torch_dispatch__":
         return False
@@ -37,11 +39,14 @@ def called_by_first_run_check() -> bool:
 
 
 def called_by_fpar() -> bool:
-    """From a `__torch_function__`: whether the op is one of fpar's own, and not the user's."""
-    frame: Any = sys._getframe(2)
-    while frame.f_code.co_name == "__torch_function__" or _module(frame).startswith(_PLUMBING):
+    """In a `__torch_function__`, return whether fpar called the op, rather than the user."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        module = _module(frame)
+        if frame.f_code.co_name != "__torch_function__" and not module.startswith(_DISPATCH):
+            return module.startswith("fpar.")
         frame = frame.f_back
-    return _module(frame).startswith("fpar.")
+    return False
 
 
 def _module(frame: FrameType) -> str:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import threading
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
+
+if TYPE_CHECKING:  # At run time, importing that package imports this module.
+    from fpar._torch.modules.protocols import ModuleState
 
 
 class RunningLane(Protocol):
@@ -14,12 +17,16 @@ class RunningLane(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def module_state(self) -> ModuleState: ...
+
 
 class _Here(threading.local):
     def __init__(self) -> None:
-        # Not a class attribute: the compiler's guard on that would pass in every thread.
+        # This must be an instance attribute. If it were a class attribute, the guard that
+        # torch.compile puts on it would pass in every thread.
         self.lane: RunningLane | None = None
-        self.replaying = False  # Whether a checkpoint is running a lane's code again.
+        self.replaying = False  # Whether a checkpoint is recomputing a lane's code.
 
 
 here = _Here()

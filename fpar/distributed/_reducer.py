@@ -11,7 +11,7 @@ import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from fpar._spans import span
 from fpar._threads.reducer import take_gradients
 from fpar._torch.engine import backward_into
 from fpar._torch.memory import are_writable
+from fpar.distributed._communicator import ProcessPeers
 from fpar.distributed._handshake import Handshake
 from fpar.distributed._messages import dense_strides
 from fpar.distributed._moves import Blank, Total
@@ -90,7 +91,7 @@ class BucketReducer:
             self._flush()
         for i, grad in self._early.items():
             late[i] = grad if late[i] is None else add(late[i], grad)
-        self._late, self._peers = late, lane.call.peers
+        self._late, self._peers = late, cast(ProcessPeers, lane.call.peers)
         self._peers.report["gradients"] = [self._unused, any(grad is not None for grad in late)]
 
     def result(self) -> list[Tensor | None]:

@@ -1,7 +1,7 @@
 """Give a lane copy-on-write aliases of a Module's parameters and tensor attributes.
 
 Buffers are copied before every call. Weights are too large for that, and are rarely written, so
-the lanes share their memory until one is about to write.
+the lanes share their memory until one of them is about to write.
 """
 
 from __future__ import annotations
@@ -10,202 +10,234 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpar._alerts import state_error
-from fpar._lanes.lane import Lane
+from fpar._lanes.state import messages
+from fpar._lanes.state.placement import MovedTensors, writable
+from fpar._lanes.state.table import StateTable
 from fpar._torch import copy_on_write as cow
 from fpar._torch.context import without_modes
 from fpar._torch.memory import can_alias, same_view
-from fpar._torch.modules.labels import Label
+from fpar._torch.modules.labels import Label, Location, Table
 from fpar._torch.transforms import depth, untransformed, unwrapped, versions
 
-# Fused kernels update running statistics without a trace in the version counter. A tensor of up to
-# this many elements could be one, and is cheap to compare with a snapshot.
+if TYPE_CHECKING:
+    from fpar._lanes.lane import Lane
+
+# Fused kernels update running statistics without changing the version counter. A tensor with up to
+# this many elements could hold such statistics, and is cheap to compare with a snapshot.
 _SMALL = 4096
 _requires_grad = attrgetter("requires_grad")
 
-Place = tuple[dict[str, Any], str]  # A table of a shell, and a key in it.
-Describe = Callable[[dict[str, Any], str], Label]
 
+class _Group(NamedTuple):
+    """The aliases from one call of `make`. Parallel lists keep the cost of each alias low."""
 
-class _Batch(NamedTuple):
     aliases: list[Tensor]
-    sources: list[Tensor]
-    classes: list[type]  # What the aliases go back to.
-    versions: list[int]
-    places: Sequence[Place]
-    describe: Describe
-    are_the_modules: bool  # Whether they are the Module's own, rather than passed to it.
+    sources: list[Tensor]  # The tensors that the aliases stand for.
+    classes: list[type]  # The classes that the aliases get back when the Module's call ends.
+    versions: list[int]  # The aliases' versions when they were made.
+    locations: Sequence[Location]
+    describe: Callable[[Table, str], Label]
+    owned_by_module: bool
 
 
 class _Alias(NamedTuple):
+    """One alias of a group. This is built only when something happens to the alias."""
+
     tensor: Tensor
     base: Tensor  # The plain tensor that it stands for.
     label: Label
-    is_the_modules: bool
+    owned_by_module: bool
+
+
+def owner_among(candidates: Sequence[Aliases], tensor: Tensor) -> Aliases | None:
+    """Return the one of `candidates` that made this alias, or None."""
+    return next((aliases for aliases in candidates if aliases.has(tensor)), None)
 
 
 class Aliases:
     """The aliases of one call of a Module in one lane.
 
-    Attributes:
-        read: The ids of the aliases of attributes whose values have been used.
-        replacements: What the shell holds in place of each tensor, by that tensor's id.
+    This implements `WeightAliases` and `AliasOwner`, which describe its public members.
+
+    Args:
+        lane: The lane.
+        table: The Module state of the lane's call.
+        moved: Moves tensors to the lane's device.
+        running: The `Aliases` of the Module calls that are running in the lane. This object is in
+            that list until it is closed.
     """
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane, self._table = lane, lane.state
-        self._batches: list[_Batch] = []
-        self._index: dict[int, tuple[_Batch, int]] = {}
-        self._copies: dict[int, Tensor] = {}  # The memory of those that have their own.
-        self._own_version: set[int] = set()
-        self._trainable: dict[int, Tensor | bool] = {}  # How `requires_grad` was, if it changed.
+    def __init__(
+        self, lane: Lane, table: StateTable, moved: MovedTensors, running: list[Aliases]
+    ) -> None:
+        self._lane, self._table, self._moved, self._running = lane, table, moved, running
         self.read: set[int] = set()
-        self.replacements: dict[int, Tensor] = {}
-        self._by_origin: dict[int, list[Tensor]] = {}
-        lane.aliases.append(self)
+        self._groups: list[_Group] = []
+        self._replacements: dict[int, Tensor] = {}  # What `make` returns, by the argument's id.
+        # Two indexes, which are built when they are first needed.
+        self._positions: dict[int, tuple[_Group, int]] = {}  # By the id of each alias.
+        self._by_origin: dict[int, list[Tensor]] = {}  # The aliases, by the id of their `origin`.
+        # The rest have the ids of aliases as their keys.
+        self._copies: dict[int, Tensor] = {}  # The memory of those that have their own.
+        self._own_version: set[int] = set()  # Those that have their own version counter too.
+        # For those whose `requires_grad` has changed, the old flag. If the alias had to be detached
+        # from its graph, this has the tensor that is still attached instead.
+        self._old_flags: dict[int, Tensor | bool] = {}
+        running.append(self)
 
     def make(
         self,
-        sources: list[Tensor],
-        places: Sequence[Place],
-        describe: Describe,
+        tensors: Sequence[Tensor],
+        locations: Sequence[Location],
+        describe: Callable[[Table, str], Label],
         *,
-        are_the_modules: bool,
-        follow: bool,
+        owned_by_module: bool,
+        move: bool,
         notes_reads: bool = False,
     ) -> list[Tensor]:
-        """An alias of each of these distinct tensors, on the lane's device if they `follow` it."""
-        lane, table = self._lane, self._table
-        tensors = lane.follow(sources) if follow else sources
-        # An object made for this lane can be its own alias, which adds nothing to the graph.
-        own, keys = lane.leaves, list(map(id, sources))
-        if not follow and not own.keys() >= set(keys):
-            own = own | table.arguments.own_objects(lane.index)
-        aliases = [t if id(t) in own else self._new_alias(t) for t in tensors]
-        classes = list(map(type, aliases))
-        batch = _Batch(
-            aliases,
-            list(map(own.get, keys, sources)),
-            classes,
-            [],
-            places,
-            describe,
-            are_the_modules,
-        )
-        self._batches.append(batch)
-        self._index.clear()
-        self._by_origin.clear()
-        for alias, tensor, kind in zip(aliases, tensors, classes):
-            if (alias is not tensor or id(tensor) in own) and kind not in cow.plain_classes:
-                cow.set_class(alias, cow.copy_on_write_class(kind, notes_reads) or kind)
-        bases = list(map(unwrapped, batch.sources)) if depth() else batch.sources
-        table.used[lane.index].update(zip(map(id, bases), map(weakref.ref, bases)))
-        if table.has_written_weights:
-            for alias, base in zip(aliases, bases):
-                if self.has(alias) and table.has_copy(lane.index, base):
-                    self._privatise(alias, own_version=True)
-        if len(table.backend.devices) > 1 and not all(map(_requires_grad, sources)):
-            self._snapshot_small(batch, tensors)
-        batch.versions.extend(versions(aliases))
-        return aliases
+        lane, made, keys = self._lane, self._replacements, list(map(id, tensors))
+        new, where = dict(zip(keys, tensors)), dict(zip(keys, locations))
+        for key in made.keys() & new.keys():
+            del new[key], where[key]
+        if new:
+            sources = list(new.values())
+            local = self._moved.to_device(sources) if move else sources
+            # An object that was made for this lane alone can be its own alias, which adds no node
+            # to the graph. `own` has the source of each such object.
+            own = lane.leaf_sources
+            if not move and not own.keys() >= new.keys():
+                own = {**own, **self._table.arguments.own_objects(lane.index)}
+            with torch.enable_grad():
+                aliases = [t if id(t) in own else self._new_alias(t) for t in local]
+            classes: list[type] = list(map(type, aliases))
+            sources = list(map(own.get, new, sources))
+            group = _Group(
+                aliases, sources, classes, [], [*where.values()], describe, owned_by_module
+            )
+            self._groups.append(group)
+            self._positions.clear()
+            self._by_origin.clear()
+            for alias, tensor, cls in zip(aliases, local, classes):
+                if (alias is not tensor or id(tensor) in own) and cls not in cow.plain_classes:
+                    cow.set_class(alias, cow.copy_on_write_class(cls, notes_reads) or cls)
+            self._start_tracking(group)
+            if len(self._table.backend.devices) > 1 and not all(map(_requires_grad, new.values())):
+                self._snapshot_small(group, local)
+            made.update(zip(new, aliases))
+        return list(map(made.__getitem__, keys))
+
+    def note_copies(self, buffers: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
+        self._replacements.update(zip(map(id, buffers), copies))
 
     def _new_alias(self, tensor: Tensor) -> Tensor:
-        """A second object for the tensor, or the tensor itself if it cannot or need not have it."""
-        kind = cow.plain_classes.get(type(tensor), type(tensor))
-        if cow.copy_on_write_class(kind) is None or not can_alias(tensor):
+        """Return a second object for the tensor, or itself if that is needless or impossible."""
+        cls: type = type(tensor)
+        if cow.copy_on_write_class(cls) is None or not can_alias(tensor):
             return tensor
-        if kind is not type(tensor) and self._lane.maker_of(tensor):  # An enclosing call's alias.
-            return tensor
+        if cls in cow.plain_classes:
+            if owner_among(self._running, tensor):  # An enclosing Module call protects it already.
+                return tensor
+            cls = cow.plain_classes[cls]
         if not depth() or unwrapped(tensor) is not tensor:
-            return cow.alias_of(tensor, kind)
+            return cow.alias_of(tensor, cls)
         with untransformed():
-            alias = cow.alias_of(tensor, kind)
-        (alias,) = self._lane.writable([alias])
-        cow.set_class(alias, kind)
+            alias = cow.alias_of(tensor, cls)
+        (alias,) = writable(self._lane, [alias])
+        cow.set_class(alias, cls)
         return alias
 
-    def _snapshot_small(self, batch: _Batch, tensors: list[Tensor]) -> None:
+    def _start_tracking(self, group: _Group) -> None:
+        """Record that the lane uses these tensors, and give it the copies that it has of them."""
+        index, table = self._lane.index, self._table
+        bases = list(map(unwrapped, group.sources)) if depth() else group.sources
+        table.used[index].update(zip(map(id, bases), map(weakref.ref, bases)))
+        if table.has_written_weights:
+            for alias, base in zip(group.aliases, bases):
+                if self.has(alias) and table.has_copy(index, base):
+                    self._move_to_copy(alias, own_version=True)
+        group.versions.extend(versions(group.aliases))
+
+    def _snapshot_small(self, group: _Group, tensors: Sequence[Tensor]) -> None:
+        """Take snapshots of the shared tensors that a fused kernel could use as statistics."""
         lane, table = self._lane, self._table
-        for position, tensor in enumerate(tensors):
-            if tensor.requires_grad or batch.places[position][1] in ("weight", "bias"):
+        for position, (_, name) in enumerate(group.locations):
+            if name in ("weight", "bias") or (tensor := tensors[position]).requires_grad:
                 continue
             if not can_alias(tensor) or tensor.numel() > _SMALL or tensor.device != lane.device:
                 continue
-            alias = self._describe(batch, position)
-            if (
-                alias.is_the_modules
-                or table.arguments.origins(lane.index).get(id(alias.base)) is alias.base
-            ):
+            alias = self._describe(group, position)
+            origins = table.arguments.origins(lane.index)
+            if alias.owned_by_module or origins.get(id(alias.base)) is alias.base:
                 table.snapshot(lane, unwrapped(tensor), alias.label)
 
-    def has(self, tensor: Tensor) -> bool:
-        """Whether this call gave the tensor its copy-on-write class."""
-        if not self._index:
-            self._index = {
-                id(alias): (batch, position)
-                for batch in self._batches
-                for position, alias in enumerate(batch.aliases)
-                if type(alias) is not batch.classes[position]
+    def _index(self) -> dict[int, tuple[_Group, int]]:
+        """Return the position of each tensor that this call gave its copy-on-write class."""
+        if not self._positions:
+            self._positions = {
+                id(alias): (group, position)
+                for group in self._groups
+                for position, alias in enumerate(group.aliases)
+                if type(alias) is not group.classes[position]
             }
-        return id(tensor) in self._index
+        return self._positions
 
-    def _find(self, tensor: Tensor) -> _Alias:
-        self.has(tensor)
-        return self._describe(*self._index[id(tensor)])
+    def has(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._index()
 
-    def _describe(self, batch: _Batch, position: int) -> _Alias:
-        label = batch.describe(*batch.places[position])
-        base = unwrapped(batch.sources[position])
-        is_the_modules = batch.are_the_modules and id(base) not in self._table.published
-        return _Alias(batch.aliases[position], base, label, is_the_modules)
+    def _find(self, key: int) -> _Alias:
+        return self._describe(*self._index()[key])
 
-    def has_origin(self, tensor: Tensor) -> bool:
-        return self.origin(tensor) is not tensor
+    def _describe(self, group: _Group, position: int) -> _Alias:
+        label = group.describe(*group.locations[position])
+        base = unwrapped(group.sources[position])
+        # A tensor that a lane has stored in the Module during this map is still that lane's.
+        owned_by_module = group.owned_by_module and id(base) not in self._table.published
+        return _Alias(group.aliases[position], base, label, owned_by_module)
 
     def origin(self, tensor: Tensor) -> Tensor:
-        """The caller's tensor that an alias stands for."""
-        base = self._find(tensor).base
+        base = self._find(id(tensor)).base
         origin = self._table.arguments.origins(self._lane.index).get(id(base))
         return base if origin is None else origin
 
     def before_write(self, tensor: Tensor, in_place: bool) -> Tensor:
-        """Move an alias to the lane's own copy, and return that.
-
-        As in torch, an `in_place` method counts as a new version, and a write to `.data` does not.
-        """
         self.read.add(id(tensor))
-        for twin in self._aliases_of_the_same_tensor(tensor):  # This one is among them.
-            copy = self._privatise(twin, own_version=in_place)
+        # As in torch, an in-place method counts as a new version, and a write to `.data` does not.
+        for alias in self._aliases_of_the_same_tensor(tensor):
+            copy = self._move_to_copy(alias, own_version=in_place)
         if in_place:
             if entry := self._table.entry_of(self._lane.index, copy):
                 entry.versions[self._lane.index] = None
-            else:  # It is the caller's tensor itself.
+            else:  # The lane is working on the caller's tensor itself.
                 torch.autograd.graph.increment_version(copy)
         return copy
 
     def _aliases_of_the_same_tensor(self, tensor: Tensor) -> list[Tensor]:
-        """A tensor may have been passed under two names, or be in one of the Module's lists too."""
+        """Return this alias, and all others on its device that stand for the same tensor.
+
+        A tensor may have been passed under two names, or also be in one of the Module's lists.
+        """
         if not self._by_origin:
-            self.has(tensor)
-            for batch, position in self._index.values():
-                alias = batch.aliases[position]
+            for group, position in self._index().values():
+                alias = group.aliases[position]
                 self._by_origin.setdefault(id(self.origin(alias)), []).append(alias)
         same = self._by_origin[id(self.origin(tensor))]
         return [alias for alias in same if alias.device == tensor.device]
 
-    def _privatise(self, tensor: Tensor, own_version: bool) -> Tensor:
+    def _move_to_copy(self, tensor: Tensor, own_version: bool) -> Tensor:
+        """Make an alias use the memory of the lane's copy, and return that copy."""
         key, lane = id(tensor), self._lane
         if key in self._copies:
             if not own_version or key in self._own_version:
                 return self._copies[key]
             self._update_copy(tensor)
         else:
-            alias = self._find(tensor)
+            alias = self._find(key)
             self._copies[key] = self._table.private_weight(
                 lane, alias.base, alias.label, tensor.device
             )
@@ -216,70 +248,64 @@ class Aliases:
         return self._copies[key]
 
     def _update_copy(self, tensor: Tensor) -> None:
-        """Follow `.data = ...`, `resize_` and the like, which change the alias and not its copy."""
+        """Point the copy at the alias's memory, which `.data = x` or `resize_` may change."""
         copy, inner = self._copies[id(tensor)], unwrapped(tensor)
         with without_modes():
             if not same_view(copy, inner):
                 cow.set_data(copy, cow.data_of(inner))
 
     def rebind(self, old: Tensor, new: Tensor) -> None:
-        """The Module assigned `new` in place of an alias."""
-        alias = self._find(old)
+        alias = self._find(id(old))
         self._table.private_weight(self._lane, alias.base, alias.label, old.device)
         self._table.rebind(self._lane, alias.base, new, alias.label)
         self._copies.pop(id(old), None)
 
     def set_requires_grad(self, tensor: Tensor, value: bool) -> None:
-        """An alias may not be a leaf where the caller's tensor is, and torch would then refuse."""
         if value == tensor.requires_grad:
             return
-        before = self._trainable.pop(id(tensor), None)
-        if isinstance(before, Tensor):
+        key = id(tensor)
+        before = self._old_flags.pop(key, None)
+        if isinstance(before, Tensor):  # Attach it to its graph again.
             cow.swap_contents(tensor, before)
-            if id(tensor) in self._copies:
-                cow.move_to_memory(tensor, self._copies[id(tensor)], own_version=True)
-        elif value or (tensor.is_leaf and not depth() and id(tensor) not in self._lane.leaves):
+            if key in self._copies:
+                cow.move_to_memory(tensor, self._copies[key], own_version=True)
+        elif value or (tensor.is_leaf and not depth() and key not in self._lane.leaf_sources):
             Tensor.requires_grad_(tensor, value)
             if before is None:
-                self._trainable[id(tensor)] = not value
+                self._old_flags[key] = not value
         else:
+            # An alias may not be a leaf even though the caller's tensor is, and then torch would
+            # refuse to clear the flag. Detaching the alias has the same effect.
             cow.swap_contents(tensor, attached := tensor.detach())
-            self._trainable[id(tensor)] = attached
+            self._old_flags[key] = attached
 
-    def settle(self, keep_flags: bool) -> None:
-        """After the Module has returned: pass on its writes, or raise for one that cannot be.
-
-        Args:
-            keep_flags: Whether the Module's own tensors get the aliases' `requires_grad`.
-        """
-        for alias in map(self._describe_by_id, list(self._trainable)):
-            if keep_flags and alias.is_the_modules and alias.base.is_leaf:
+    def commit(self, keep_flags: bool) -> None:
+        for alias in map(self._find, list(self._old_flags)):
+            if keep_flags and alias.owned_by_module and alias.base.is_leaf:
                 flag = alias.tensor.requires_grad
                 self._table.on_success.append(functools.partial(alias.base.requires_grad_, flag))
-        for alias in self._with_new_version():
-            self._unnoticed_write(alias)
-        for alias in map(self._describe_by_id, self._copies):
+        for alias in self._written_without_notice():
+            self._handle_unnoticed_write(alias)
+        for alias in map(self._find, self._copies):
             self._update_copy(alias.tensor)
             entry = self._table.entry_of(self._lane.index, self._copies[id(alias.tensor)])
             if entry and not self._is_argument(alias) and not self._is_shared(alias):
-                self._table.work_in_place(self._lane, entry)
+                self._table.write_through(self._lane, entry)
 
-    def _describe_by_id(self, key: int) -> _Alias:
-        return self._describe(*self._index[key])
+    def _written_without_notice(self) -> Iterator[_Alias]:
+        """Yield the aliases whose version has changed although `before_write` was not called."""
+        for group in self._groups:
+            if (now := versions(group.aliases)) != group.versions:
+                for position, alias in enumerate(group.aliases):
+                    is_enclosing_calls = group.classes[position] in cow.plain_classes
+                    is_known = is_enclosing_calls or id(alias) in self._own_version
+                    if now[position] != group.versions[position] and not is_known:
+                        yield self._describe(group, position)
 
-    def _with_new_version(self) -> Iterator[_Alias]:
-        for batch in self._batches:
-            if (now := versions(batch.aliases)) != batch.versions:
-                for position, alias in enumerate(batch.aliases):
-                    inherited = batch.classes[position] in cow.plain_classes
-                    known = inherited or id(alias) in self._own_version
-                    if now[position] != batch.versions[position] and not known:
-                        yield self._describe(batch, position)
-
-    def _unnoticed_write(self, alias: _Alias) -> None:
-        """The alias was written through a view or by a function, in the memory that it had."""
+    def _handle_unnoticed_write(self, alias: _Alias) -> None:
+        """Handle a write through a view or by a function, which went to the original memory."""
         lane, table = self._lane, self._table
-        is_argument = self._is_argument(alias)  # `Call.check_writes` refuses the shared ones.
+        is_argument = self._is_argument(alias)  # The call itself refuses writes to shared ones.
         is_shared = not is_argument and len(table.backend.devices) > 1 and self._is_shared(alias)
         if is_shared and len(table.backend.places) > 1:
             raise state_error(
@@ -291,30 +317,31 @@ class Aliases:
         inner = unwrapped(alias.tensor)
         if origin is not None and can_alias(inner) and not same_view(origin, inner):
             table.rebind(lane, alias.base, cow.data_of(inner), alias.label)
-        elif is_shared:  # Each process has written its own.
-            table.compare_later(lane, alias.label, [cow.data_of(inner)], "diverged")
+        elif is_shared:  # Each process has written to its own Module.
+            table.compare_later(lane, alias.label, [cow.data_of(inner)], messages.diverged)
         if snapshot := table.snapshots.get(id(alias.base)):
-            snapshot.compare_only = True  # This write is accounted for.
+            snapshot.compare_only = True  # This write must not be reported as a kernel's too.
 
     def _is_argument(self, alias: _Alias) -> bool:
         return id(alias.base) in self._table.arguments.origins(self._lane.index)
 
     def _is_shared(self, alias: _Alias) -> bool:
-        """Whether a tensor that is no argument has reached other lanes too."""
-        if alias.is_the_modules:
+        """Return whether other lanes use this tensor too, given that it is not an argument."""
+        if alias.owned_by_module:
             return True
-        self._lane.take_turns()  # By then the other lanes have come as far as this one.
-        others = (used for i, used in self._table.used.items() if i != self._lane.index)
+        # Once this lane has the lock, the other lanes have come at least as far as it has.
+        self._lane.take_turns()
+        table = self._table
+        others = (table.used[i] for i in table.backend.places if i != self._lane.index)
         refs = filter(None, (used.get(id(alias.base)) for used in others))
         return any(ref() is alias.base for ref in refs)
 
     def close(self) -> None:
-        """Make the aliases ordinary tensors, whether or not the Module has raised."""
-        for key, before in list(self._trainable.items()):
-            self.set_requires_grad(self._describe_by_id(key).tensor, before is not False)
-        for batch in self._batches:
-            for alias, kind in zip(batch.aliases, batch.classes):
-                if kind not in cow.plain_classes:
-                    cow.set_class(alias, kind)
-        self._lane.aliases.remove(self)
-        self._batches, self._index, self._by_origin, self.replacements = [], {}, {}, {}
+        for key, before in list(self._old_flags.items()):
+            self.set_requires_grad(self._find(key).tensor, before is not False)
+        for group in self._groups:
+            for alias, cls in zip(group.aliases, group.classes):
+                if cls not in cow.plain_classes:
+                    cow.set_class(alias, cls)
+        self._running.remove(self)
+        self._groups, self._positions, self._by_origin, self._replacements = [], {}, {}, {}

@@ -1,4 +1,4 @@
-"""Trace the tensors that a lane was given back to the caller's."""
+"""Find which of the caller's tensors is behind each tensor in a lane's arguments."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from fpar._torch.memory import share_memory
 from fpar._torch.transforms import rewrapped, unwrapped
 from fpar._trees.containers import open_container
 
-_Places = dict[int, list[tuple[Any, Any, Tensor]]]  # By id: each container, key and tensor.
+# By the id of a plain tensor: each dict or list that holds it, the key, and the item that is there.
+_Holders = dict[int, list[tuple[Any, Any, Tensor]]]
 
 
 class Delivered(Protocol):
@@ -21,16 +22,16 @@ class Delivered(Protocol):
 
     @property
     def trees(self) -> Any:
-        """By lane."""
+        """Each lane's version of the argument, indexed by lane."""
 
     def given(self, lane: int) -> Iterable[tuple[Tensor, Tensor | None]]:
-        """Each of a lane's tensors with the caller's behind it, or with None if it is resident."""
+        """Return pairs of a lane's tensor and the caller's, which is None for a resident one."""
 
     def pieces(self) -> Iterable[Tensor]:
-        """Those of the caller's tensors in `given` that are one lane's rows of a larger one."""
+        """Return the caller's tensors in `given` that are one lane's rows of a larger tensor."""
 
     def replicas(self, lane: int) -> Iterable[Tensor]:
-        """The lane's resident tensors whose layout says that they are replicas."""
+        """Return the lane's resident tensors whose layout says that all lanes have the same."""
 
 
 class LaneArguments:
@@ -43,11 +44,11 @@ class LaneArguments:
         self._deliveries, self._lanes = deliveries, lanes
         self._origins: dict[int, dict[int, Tensor | None]] = {}
         self._replicas: dict[int, set[int]] = {}
-        self._places: dict[int, _Places] = {}
+        self._holders: dict[int, _Holders] = {}
         self._own: dict[int, dict[int, Tensor]] | None = None
 
     def origins(self, lane: int) -> dict[int, Tensor | None]:
-        """By id, the caller's tensor behind each that the lane was given, or None if resident."""
+        """Map the id of each of the lane's tensors to the caller's, or to None if resident."""
         if lane not in self._origins:
             self._origins[lane] = {
                 id(unwrapped(tensor)): None if source is None else unwrapped(source)
@@ -56,7 +57,10 @@ class LaneArguments:
         return self._origins[lane]
 
     def own_objects(self, lane: int) -> dict[int, Tensor]:
-        """By id, the plain tensor inside each argument that was made for this lane alone."""
+        """Return the tensor objects that were made for this lane, and that no other lane has.
+
+        The result maps the id of each object, which may be wrapped, to the plain tensor inside it.
+        """
         if self._own is None:
             made = {
                 i: {
@@ -72,30 +76,29 @@ class LaneArguments:
         return self._own[lane]
 
     def was_copied_for(self, lane: int, base: Tensor, original: Tensor) -> bool:
-        """Whether the lane's argument is a copy, and no other lane on its card has the same one."""
+        """Return whether the lane's argument is a copy that no other lane on its device shares."""
         if base is original or original.requires_grad or share_memory(base, original):
             return False
         return not any(id(base) in self.origins(i) for i in self._lanes if i != lane)
 
     def is_replica(self, lane: int, base: Tensor) -> bool:
+        """Return whether this resident tensor is meant to be equal in all lanes."""
         if lane not in self._replicas:
             tensors = (tensor for each in self._deliveries for tensor in each.replicas(lane))
             self._replicas[lane] = {id(unwrapped(tensor)) for tensor in tensors}
         return id(base) in self._replicas[lane]
 
     def is_piece(self, tensor: Tensor) -> bool:
-        """Whether this tensor of the caller's is one lane's rows of a larger one."""
+        """Return whether this tensor of the caller's is one lane's rows of a larger one."""
         return id(tensor) in self._pieces
 
     def substitute(self, lane: int, base: Tensor, copy: Tensor) -> None:
-        """Put the copy into the lane's own arguments, so that it can read its updates there."""
-        if id(base) not in self.origins(lane):
-            return
-        if lane not in self._places:
-            self._places[lane] = {}
+        """Replace `base` with `copy` in the lane's arguments, where it can read its updates."""
+        if lane not in self._holders:
+            self._holders[lane] = {}
             for delivery in self._deliveries:
-                _find_places(delivery.trees[lane], self._places[lane])
-        for container, key, tensor in self._places[lane].pop(id(base), ()):
+                _find_holders(delivery.trees[lane], self._holders[lane])
+        for container, key, tensor in self._holders[lane].pop(id(base), ()):
             present = key in container if isinstance(container, dict) else key < len(container)
             if present and container[key] is tensor and not tensor.requires_grad:
                 container[key] = rewrapped(copy, tensor)
@@ -108,11 +111,11 @@ class LaneArguments:
         return {id(unwrapped(piece)) for each in self._deliveries for piece in each.pieces()}
 
 
-def _find_places(tree: Any, places: _Places) -> None:
-    """Note the dict or list that holds each tensor, by the id of the plain tensor inside it."""
+def _find_holders(tree: Any, holders: _Holders) -> None:
+    """Add to `holders` the dict or list that holds each tensor in the tree."""
     if opened := open_container(tree):
         for key, child in zip(opened[0].keys, list(opened[1])):
             if not isinstance(child, Tensor):
-                _find_places(child, places)
+                _find_holders(child, holders)
             elif isinstance(tree, (dict, list)):
-                places.setdefault(id(unwrapped(child)), []).append((tree, key, child))
+                holders.setdefault(id(unwrapped(child)), []).append((tree, key, child))

@@ -1,4 +1,7 @@
-"""The arithmetic of comparing and merging copies. Nothing here makes the host wait for a device."""
+"""The arithmetic of comparing and merging copies.
+
+Every result is a tensor on the inputs' device, so nothing here makes the CPU wait for a device.
+"""
 
 from __future__ import annotations
 
@@ -13,22 +16,27 @@ from fpar._trees.leaves import is_inexact
 # How many units in the last place count as rounding. Lanes that run the same ops usually get the
 # same bits, but atomic additions and devices of different kinds do not.
 _ULPS, _ULPS_IN_HALF_PRECISION = 16, 2
-_CHUNK = 1 << 20  # Elements, to bound the memory that a checksum takes.
+_CHUNK = 1 << 20  # A checksum takes this many elements at a time, to bound its memory.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def same_values(a: Tensor, b: Tensor) -> Tensor:
-    """A flag for whether two tensors are equal, taking NaN as equal to itself."""
+    """Return a flag for whether two tensors are equal, taking NaN as equal to itself."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return torch.zeros((), dtype=torch.bool, device=a.device)
     return _equal(a, b).all()
 
 
 def differ(copies: Sequence[Tensor], sizes: list[int], befores: list[Tensor | None]) -> Tensor:
-    """For each tensor in the flat `copies`, a flag for whether they differ by more than rounding.
+    """Return a flag for each tensor, which is set if its copies differ by more than rounding.
 
-    The rounding error of an element is relative to that element, or to the largest change that was
-    made to the tensor, since the terms of a sum may cancel. `befores` are the old values, if any.
+    The tolerance for an element is relative to that element, and also to the largest change that
+    was made to its tensor, because the terms of a sum may cancel.
+
+    Args:
+        copies: For each lane, its copies of all the tensors, flattened and concatenated.
+        sizes: The number of elements in each tensor.
+        befores: The value of each tensor before the call, or None if it has none to compare with.
     """
     first, *others = copies
     if not is_inexact(first):
@@ -51,18 +59,21 @@ def differ(copies: Sequence[Tensor], sizes: list[int], befores: list[Tensor | No
 
 
 def weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    """In the values' dtype, and exact wherever they all agree."""
-    first, whole = values[0], sum(weights)
+    """Return the weighted mean in the values' dtype. It is exact wherever they all agree."""
+    first, total = values[0], sum(weights)
     inexact = is_inexact(first)
     start = _widened(first) if inexact else first.long()
     offset = torch.zeros_like(start)
     for value, weight in zip(values[1:], weights[1:]):
         offset = offset + torch.where(value == first, 0, value.to(start.dtype) - start) * weight
-    return (start + (offset / whole if inexact else (2 * offset + whole) // (2 * whole))).to(first)
+    return (start + (offset / total if inexact else (2 * offset + total) // (2 * total))).to(first)
 
 
 def checksum(tensor: Tensor, device: torch.device) -> Tensor:
-    """A sum of the elements' bits, each weighted by its position. It is exact in any order."""
+    """Return a sum of the elements' bits, in which each is weighted by its position.
+
+    It is an integer sum, so the result does not depend on the order in which a device adds.
+    """
     total = torch.zeros((), dtype=torch.long, device=device)
     if not can_alias(tensor) or not tensor.numel():
         return total

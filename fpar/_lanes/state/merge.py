@@ -10,9 +10,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +25,12 @@ from fpar._devices.packing import buckets
 from fpar._devices.transfer import allow_new_version, move
 from fpar._lanes.state import messages
 from fpar._lanes.state.compare import differ, same_values, weighted_mean
-from fpar._lanes.state.table import Entry, StateTable
+from fpar._lanes.state.entry import Entry, Rule
+from fpar._lanes.state.table import StateTable
 from fpar._lanes.state.writers import Update, find_updates
 from fpar._torch.context import without_modes
+
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class _Merged(NamedTuple):
@@ -41,38 +45,49 @@ class _Merged(NamedTuple):
 
 
 def merge(table: StateTable, rows: Sequence[int] | None, micro_batches: bool) -> None:
-    """Update the caller's tensors, or raise before any is changed."""
+    """Update the caller's tensors, or raise before any of them is changed.
+
+    Args:
+        table: The state that the lanes have left.
+        rows: How many rows each lane had, if that is known. These are the weights of a mean.
+        micro_batches: Whether each lane called the user's function more than once.
+    """
     backend, caller = table.backend, table.backend.caller
     with without_modes():
-        table.take_over()
-        findings = _Findings(backend)
-        for entry in table.entries.values() if micro_batches else ():
-            if entry.label.kind != "buffer" and not entry.compare_only:
-                entry.if_different = "repeated_unevenly"
-        for entry in (entry for entry in table.snapshots.values() if not entry.compare_only):
-            findings.add(
-                messages.written_by_kernel, [entry], ~same_values(entry.target, entry.before)
-            )
-        updates, unlike = find_updates(table, rows)
-        messages.report(caller, [*unlike, *((messages.dropped, x) for x in table.dropped)], False)
-        merged = [_merge(backend, alike, rows, findings) for alike in _alike(updates)]
-        for entry, value in (pair for part in merged if micro_batches for pair in part.values()):
-            if messages.is_worth_checking(messages.repeated, entry) and not entry.compare_only:
-                findings.add(messages.repeated, [entry], ~same_values(value, entry.before))
-        failed = findings.report()
-        # Of two buffers on the same memory, the one that is known to have been written goes last.
+        table.hand_off_to_caller()
+        findings = _Findings(table)
+        if micro_batches:
+            for entry in table.entries.values():
+                if entry.label.kind != "buffer" and not entry.compare_only:
+                    entry.if_different = messages.repeated_unevenly
+        for entry in table.snapshots.values():
+            if not entry.compare_only:
+                was_written = ~same_values(entry.target, entry.before)
+                findings.add(messages.written_by_kernel, [entry], was_written)
+        updates, mismatches = find_updates(table, rows)
+        dropped = [(messages.dropped, label) for label in table.dropped]
+        messages.report(caller, [*mismatches, *dropped], late=False)
+
+        merged = [_merge(backend, bucket, rows, findings) for bucket in _buckets(updates)]
         values = [pair for part in merged for pair in part.values() if not pair[0].compare_only]
-        for written, entry, value in sorted(
-            ((e.written(), e, v) for e, v in values), key=lambda x: x[0]
-        ):
+        if micro_batches:
+            for entry, value in values:
+                if messages.is_worth_checking(messages.repeated, entry):
+                    findings.add(messages.repeated, [entry], ~same_values(value, entry.before))
+        failed = findings.report()
+
+        # If two buffers share memory, the one that is known to have been written must go last.
+        writes = [(entry.written(), entry, value) for entry, value in values]
+        for written, entry, value in sorted(writes, key=lambda write: write[0]):
+            # If an error is still to be reported, the device keeps the old values.
             if failed is not None and value.shape == entry.before.shape:
                 value = torch.where(failed.to(value.device), entry.before, value)
             _write(entry, value, written)
 
 
-def _alike(updates: list[Update]) -> Iterator[list[Update]]:
-    """Groups of updates that can be merged as one flat tensor."""
-    groups: dict[Any, list[Update]] = {}
+def _buckets(updates: list[Update]) -> Iterator[list[Update]]:
+    """Yield groups of updates that can be merged as one flat tensor."""
+    groups: dict[Hashable, list[Update]] = {}
     for update in updates:
         label = update.entry.label
         key = update.dtype, update.entry.target.device, label.is_norm_statistic, *update.lanes
@@ -86,6 +101,7 @@ def _alike(updates: list[Update]) -> Iterator[list[Update]]:
 def _merge(
     backend: Backend, updates: list[Update], rows: Sequence[int] | None, findings: _Findings
 ) -> _Merged:
+    """Gather and merge one bucket of copies, and add a finding for each tensor that may differ."""
     entries, lanes = [update.entry for update in updates], updates[0].lanes
     parts: Parts = {lane: [] for lane in backend.places}
     for lane in parts.keys() & lanes:
@@ -107,41 +123,45 @@ def _merge(
 
 
 class _Findings:
-    """What comparisons have found, as flags that may still be on a device."""
+    """Possible problems, each with a flag that says whether it is real and may be on a device."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, table: StateTable) -> None:
+        self._table = table
         self._findings: list[messages.Finding] = []
         self._flags: list[Tensor] = []
 
-    def add(self, rule: messages.Rule, entries: list[Entry], flags: Tensor) -> None:
+    def add(self, rule: Rule, entries: list[Entry], flags: Tensor) -> None:
         if flags.is_meta:
             return
         self._findings += [(messages.rule_for(rule, entry), entry.label) for entry in entries]
         self._flags.append(flags.reshape(-1))
 
     def report(self) -> Tensor | None:
-        """Warn or raise. If that has to wait, return a flag for whether it will be an error."""
+        """Warn or raise for the problems whose flags are set.
+
+        If a device has not computed the flags yet, the report is left to a later call. The result
+        is then a flag for whether that will be an error, or None if it cannot be one.
+        """
         if not self._flags:
             return None
-        backend, findings = self._backend, self._findings
+        table, findings = self._table, self._findings
         device = next((f.device for f in self._flags if not f.is_cpu), self._flags[0].device)
         flags = torch.cat([f.to(device, non_blocking=True) for f in self._flags])
-        report = functools.partial(messages.report_flagged, backend.caller, findings)
+        report = functools.partial(messages.report_flagged, table.backend.caller, findings)
         # The processes of a job have to raise in the same call.
-        if when_known(flags, report, wait=len(backend.places) < len(backend.devices)):
+        if when_known(flags, report, wait=table.has_remote_lanes):
             return None
         errors = [flag for flag, (rule, _) in zip(flags, findings) if rule in messages.ERRORS]
         return torch.stack(errors).any() if errors else None
 
 
 def _write(entry: Entry, value: Tensor, written: bool) -> None:
-    """Like the lanes' own writes, this gives the target a new version only if they had one."""
+    """Give the target its merged value. It gets a new version only if a lane's copy had one."""
     target = entry.target
-    alike = (value.shape, value.dtype) == (target.shape, target.dtype)
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        # A graph may have saved an alias of a weight that the Module has since replaced.
-        if not alike or entry.replaced:
+    same_form = (value.shape, value.dtype) == (target.shape, target.dtype)
+    with torch.inference_mode() if target.is_inference() else _NO_CONTEXT:
+        # A replaced weight gets new memory, because a graph may have saved an alias of the old.
+        if not same_form or entry.replaced:
             target.data = value.clone()
         elif written:
             target.copy_(value)

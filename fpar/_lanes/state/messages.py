@@ -1,25 +1,28 @@
-"""What the user is told when the lanes' state cannot be the one-device state."""
+"""The warnings and errors for Module state that differs from what one device would have left.
+
+Each kind of problem is a `Rule`: a function from the names of the tensors to the message. The rules
+in `ERRORS` raise, and the others warn.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fpar._alerts import collected, state_error, warn
-from fpar._lanes.state.table import Entry
+from fpar._lanes.state.entry import Entry, Rule
 from fpar._torch.modules.labels import Label
 
-Rule = Callable[[str], str]  # From the names of some tensors to what is wrong with them.
 Finding = tuple[Rule, Label]
 
 _WHOLE_BATCH = (
     "To get the one-device result, call under fpar.whole_batch(module), with the Module that makes "
     "the update."
 )
-_MOST_NAMED = 8
-# For each Module, the rules and names that it has been warned about. One warning is enough.
+_MOST_NAMED = 8  # A message names at most this many tensors.
+# For each Module, the rules and tensor names that have had a warning. Each gets only one.
 _warned = WeakIdKeyDictionary()
 
 
@@ -89,22 +92,19 @@ def repeated_unevenly(names: str) -> str:
 
 
 ERRORS = (conflicts, diverged, repeated_unevenly, resized, written_by_kernel)
-_BY_NAME = {
-    rule.__name__: rule for rule in (accumulates, conflicts, diverged, drifts, repeated_unevenly)
-}
 
 
 def rule_for(rule: Rule, entry: Entry) -> Rule:
-    """What it means for copies to differ depends on the kind of tensor."""
+    """Return the rule to report for an entry. For `differs`, that depends on the kind of tensor."""
     if rule is not differs:
         return rule
     if entry.if_different is not None:
-        return _BY_NAME[entry.if_different]
+        return entry.if_different
     return rule if entry.label.kind == "buffer" else conflicts
 
 
 def is_worth_checking(rule: Rule, entry: Entry) -> bool:
-    """Whether finding this would tell the user anything new."""
+    """Return whether finding this problem would lead to a warning or an error."""
     return not entry.label.is_norm_statistic and _is_new(rule_for(rule, entry), entry.label)
 
 
@@ -113,11 +113,15 @@ def _is_new(rule: Rule, label: Label) -> bool:
 
 
 def report_flagged(caller: str, findings: list[Finding], flags: list[bool], late: bool) -> None:
+    """Report the findings whose flags are set."""
     report(caller, compress(findings, flags), late)
 
 
 def report(caller: str, findings: Iterable[Finding], late: bool) -> None:
-    """Raise for the first kind of error, or else give one warning of each kind."""
+    """Raise for the first kind of error, or else give one warning of each kind.
+
+    `late` means that the findings are from an earlier call, whose device has only now finished.
+    """
     labels: dict[Rule, list[Label]] = {}
     for rule, label in findings:
         if _is_new(rule, label):
@@ -139,11 +143,16 @@ def _names(labels: list[Label]) -> str:
 
 
 def changed_in_some(caller: str, name: str) -> RuntimeError:
+    """Return the error for a tensor that only some of a job's processes have changed."""
     return state_error(f"{caller}: {conflicts(name)}")
 
 
 def check_pairing(caller: str, buffers: Sequence[list[str]], split: Sequence[list[str]]) -> None:
-    """Raise unless the state that a job's processes have changed can be paired."""
+    """Raise unless the tensors that a job's processes have changed can be matched with each other.
+
+    For each process, `buffers` describes the buffers that it used, and `split` names the changed
+    tensors of which it had only some rows.
+    """
     for lane, theirs in enumerate(buffers):
         if theirs != buffers[0]:
             raise RuntimeError(

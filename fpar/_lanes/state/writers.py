@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fpar._devices import streams
 from fpar._devices.transfer import move
 from fpar._lanes.state import messages
 from fpar._lanes.state.compare import same_values
-from fpar._lanes.state.table import Entry, StateTable
+from fpar._lanes.state.entry import Entry
+from fpar._lanes.state.table import StateTable
 from fpar._torch.memory import can_alias
 from fpar._torch.transforms import versions
 
 Form = tuple[torch.dtype, torch.Size]
-Forms = dict[int, Form | None]  # Of each lane's copy. None is for a lane that left it unchanged.
+Forms = dict[int, Form]  # The dtype and shape of each lane's copy.
 
 
 class Update(NamedTuple):
-    """An entry whose copies are to be merged. They all have this dtype and shape."""
+    """An entry to be merged from the copies of `lanes`, which all have this dtype and shape."""
 
     entry: Entry
     lanes: list[int]
@@ -32,10 +34,12 @@ class Update(NamedTuple):
 def find_updates(
     table: StateTable, rows: Sequence[int] | None
 ) -> tuple[list[Update], list[messages.Finding]]:
-    """The updates, and what is wrong with the entries whose copies are not even alike."""
-    backend = table.backend
-    if len(backend.places) < len(backend.devices):
-        changed = _in_any_process(table)
+    """Return the updates, and a finding for each entry whose copies differ in dtype or shape.
+
+    The copies of lanes that have no rows are left out, unless there are no others.
+    """
+    if table.has_remote_lanes:
+        changed = _changed_in_any_process(table)
     else:
         entries = [entry for entry in table.entries.values() if _has_changed(entry, wait=False)]
         if table.has_written_weights:
@@ -45,7 +49,7 @@ def find_updates(
     for entry, forms in changed:
         lanes = sorted([lane for lane in forms if rows and rows[lane]] or forms)
         form = forms[lanes[0]]
-        if form is not None and all(forms[lane] == form for lane in lanes):
+        if all(forms[lane] == form for lane in lanes):
             updates.append(Update(entry, lanes, *form))
         elif entry.label.kind != "buffer":
             findings.append((messages.rule_for(messages.differs, entry), entry.label))
@@ -55,24 +59,33 @@ def find_updates(
 
 
 def _has_changed(entry: Entry, wait: bool) -> bool:
-    """Whether a copy may differ from the old value. An accelerator is asked only with `wait`."""
+    """Return whether a copy may differ from the old value.
+
+    With `wait`, the answer is exact. Without it, a copy counts as changed if it has a new version,
+    or if it is on an accelerator, where a comparison would make the CPU wait.
+    """
     before = entry.before
-    if entry.written() and not (wait and not entry.compare_only):
+    if (entry.compare_only or not wait) and entry.written():
         return True
     if not can_alias(before) or before.is_meta:
         return entry.written()
     for copy in entry.copies.values():
         if not (wait or (copy.is_cpu and before.is_cpu)):
             return True
-        copy = copy.to(before.device)
-        unchanged = copy.dtype == before.dtype and torch.equal(copy, before)
-        if not (unchanged or same_values(copy, before)):
+        if not _is_equal(copy.to(before.device), before):
             return True
     return False
 
 
+def _is_equal(a: Tensor, b: Tensor) -> bool:
+    """Return `same_values` as a bool. `torch.equal` is much quicker, but fails on a NaN."""
+    if a.dtype != b.dtype:
+        return False
+    return torch.equal(a, b) or bool((b != b).any() and same_values(a, b))
+
+
 def _add_readers(table: StateTable, entries: list[Entry]) -> None:
-    """A lane that used a weight and did not write it has the old value as its copy."""
+    """Give the old value as its copy to each lane that used a weight and did not write it."""
     for lane, place in table.backend.places.items():
         origins = table.arguments.origins(lane)
         bases = [base for ref in table.used[lane].values() if (base := ref()) is not None]
@@ -84,8 +97,11 @@ def _add_readers(table: StateTable, entries: list[Entry]) -> None:
                 (entry.versions[lane],) = versions(copies)
 
 
-def _in_any_process(table: StateTable) -> list[tuple[Entry, Forms]]:
-    """Pair the processes' entries: buffers by the order of their use, and the others by name."""
+def _changed_in_any_process(table: StateTable) -> list[tuple[Entry, Forms]]:
+    """Return this process's entries for the tensors that any process of the job has changed.
+
+    Buffers are matched between processes by the order of their use, and other tensors by name.
+    """
     backend = table.backend
     if not table.has_entries_in_any_process:
         return []
@@ -106,7 +122,7 @@ def _in_any_process(table: StateTable) -> list[tuple[Entry, Forms]]:
         str(entries[key].label) for key in changed if table.arguments.is_piece(entries[key].target)
     ]
     forms = {key: (e.copies[lane].dtype, e.copies[lane].shape) for key, e in entries.items()}
-    own: Any = [buffers, changed, split, list(forms.items())]
+    own = [buffers, changed, split, list(forms.items())]
     each_buffers, each_changed, each_split, each_forms = zip(*backend.gather_objects({lane: own}))
     keys = list(dict.fromkeys(key for found in each_changed for key in found))
     if keys:

@@ -17,7 +17,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 
-from fpar._torch.checks import autograd, checkpoints, generators, modes, names, tensors
+from fpar._torch.checks import autograd, checkpoints, generators, modes, modules, names, tensors
 from fpar._torch.compatibility import CheckFailed
 
 Check = Callable[[], None]
@@ -27,6 +27,8 @@ BEFORE_PATCHING: Sequence[Check] = (
     tensors.check_versions,
     tensors.check_shared_memory,
     tensors.check_pytree_registry,
+    modules.check_module_internals,
+    modules.check_aliases,
     autograd.check_link,
     autograd.check_hooks,
     autograd.check_engine_signature,

@@ -1,62 +1,73 @@
-"""What a shell holds besides weights: pointed at the shell for the call, and back afterwards."""
+"""Before a replica runs, make its plain attributes and hooks refer to the replica.
+
+A bound method, a closure or a list may refer to the original Module, which does not hold the given
+tensors. The replica gets copies of such objects, and its own copies of the Module's containers.
+"""
 
 from __future__ import annotations
 
-import functools
-import gc
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from operator import is_
 from types import FunctionType, MappingProxyType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fpar._torch.memory import can_alias
 from fpar._torch.modules import hooks
-from fpar._torch.modules.intercept import had_all_rows
+from fpar._torch.modules.labels import Location
 from fpar._torch.modules.objects import (
     ATOMS,
     CONTAINERS,
+    Container,
     are_same,
-    is_metric,
     is_table,
     items,
     outer_values,
     refill,
 )
+from fpar._torch.modules.protocols import ModuleState, WeightAliases
 from fpar._torch.modules.references import References
-from fpar._torch.modules.replica import Replica, State
+from fpar._torch.modules.replica import Replica
 
-_PLAIN = frozenset({*CONTAINERS, Counter, OrderedDict, defaultdict})  # Subclasses may be frozen.
-
-
-class _Change(NamedTuple):
-    """An attribute that the call has assigned."""
-
-    module: nn.Module
-    state: State  # The `__dict__` of the Module's twin.
-    name: str
-    value: Any
-    old: Any
+# Only these exact classes are copied, because a subclass may be immutable.
+_COPIED_CLASSES = frozenset({*CONTAINERS, Counter, OrderedDict, defaultdict})
 
 
 class Attributes:
-    """Gives a shell its own containers, and copies of whatever refers to the Module."""
+    """Redirects a replica's attributes, and records what is needed to find changes to them later.
 
-    args: tuple[Any, ...] = ()  # The call's arguments, if they had to be redirected.
-    _copies: Sequence[tuple[Any, Any]] = ()  # Of containers and of helpers' `__dict__`s.
-    _contents: Sequence[list[Any]] = ()  # Of those copies, before the call.
-    _stores: Sequence[Any] = ()  # Containers outside the Module that hooks can reach.
-    _places: Any = MappingProxyType({})  # By the id of each copy, the attribute that it is in.
-    _originals: Sequence[tuple[Any, Any]] = ()
+    Attributes:
+        replica: The replica.
+        state: The lane's Module state, or None outside lanes.
+        aliases: What protects the tensors that attributes hold, if they need it.
+        args: The call's arguments if they have been redirected too, and otherwise empty.
+        dicts_before: A snapshot of each of the replica's `dicts` when it starts to run.
+        copies: Each container or helper object's `__dict__` that was copied, with its copy.
+        items_before: The items of each of those copies when the replica starts to run.
+        locations: By the id of a container's copy, the attribute through which it is reached.
+        hook_stores: The containers outside the Module that hooks can reach.
+        replaced: Each object that the replica has a replacement for, with that replacement.
+    """
 
-    def __init__(self, replica: Replica, args: tuple[Any, ...], aliases: Any) -> None:
-        self._replica, self._aliases = replica, aliases
-        if replica.kinds:
-            self._bind_careless_classes()
+    args: tuple[Any, ...] = ()
+    copies: Sequence[tuple[Container, Container]] = ()
+    items_before: Sequence[list[Any]] = ()
+    locations: Mapping[int, Location] = MappingProxyType({})
+    hook_stores: Sequence[Container] = ()
+    replaced: Sequence[tuple[object, object]] = ()
+
+    def __init__(
+        self,
+        replica: Replica,
+        args: tuple[Any, ...],
+        state: ModuleState | None,
+        aliases: WeightAliases | None,
+    ) -> None:
+        self.replica, self.state, self.aliases = replica, state, aliases
+        if replica.custom_classes:
+            self._bind_forwards_that_name_a_module()
         if (
             replica.objects
             or replica.forward_hooks
@@ -64,201 +75,117 @@ class Attributes:
             or any(map(callable, args))
         ):
             self._redirect(args)
-        self._states = [*map(dict.copy, replica.states)]
+        self.dicts_before = [*map(dict.copy, replica.dicts)]
 
-    def _bind_careless_classes(self) -> None:
-        """A class's `forward` may say `model` where it means `self`."""
-        replica = self._replica
-        for kind in replica.kinds:
-            forward = getattr(kind, "forward", None)
-            if type(forward) is FunctionType and any(
-                id(value) in replica.twins for value in outer_values(forward)
-            ):
-                for module, state in zip(replica.modules, replica.states):
-                    if type(module) is kind and "forward" not in state:
-                        state["forward"] = MethodType(forward, module)
-                        replica.objects.append((state, "forward"))
+    def _bind_forwards_that_name_a_module(self) -> None:
+        """Handle a `forward` that uses a variable such as `model` where it means `self`.
+
+        The method becomes an attribute of the instance, so that it is redirected like any other.
+        """
+        replica = self.replica
+        for cls in replica.custom_classes:
+            forward = getattr(cls, "forward", None)
+            if type(forward) is not FunctionType:
+                continue
+            if not replica.by_original.keys().isdisjoint(map(id, outer_values(forward))):
+                for module, table in zip(replica.modules, replica.dicts):
+                    if type(module) is cls and "forward" not in table:
+                        table["forward"] = MethodType(forward, module)
+                        replica.objects.append((table, "forward"))
 
     def _redirect(self, args: tuple[Any, ...]) -> None:
-        replica = self._replica
-        places: list[tuple[dict[Any, Any], Any]] = [*replica.objects, *replica.forward_hooks]
-        values = [table[key] for table, key in places]
-        containers, contents = _containers(values[: len(replica.objects)])
-        swaps = replica.twins | {key: value.copy() for key, value in containers.items()}
-        # Backward hooks are left as they are: in torch too, they run after the weights are back.
+        replica, state = self.replica, self.state
+        locations: list[tuple[dict[Any, Any], Any]] = [*replica.objects, *replica.forward_hooks]
+        values = [table[key] for table, key in locations]
+        containers, contents = _find_containers(values[: len(replica.objects)])
+        swaps: dict[int, Any] = {key: value.copy() for key, value in containers.items()}
+        swaps |= replica.by_original
         all_hooks = values[len(replica.objects) :] + replica.backward_hooks
         roots = chain(values, all_hooks, filter(callable, args), *contents.values())
         references = References(roots, swaps)
         if all_hooks:
             reached = references.reachable(all_hooks)
-            self._stores = [value for value in reached if isinstance(value, CONTAINERS)]
-            if replica.lane is not None:
-                hooks.guard_stores(replica.lane, reached)
+            self.hook_stores = [value for value in reached if isinstance(value, CONTAINERS)]
+            if state is not None:
+                hooks.lock_if_hooks_can_store(state, reached)
+
         for key in contents:
             refill(swaps[key], references.redirect_items(containers[key]))
-        for (table, name), value in zip(places, values):
+        # Backward hooks are not redirected. In torch too, they run after the weights are restored.
+        for (table, name), value in zip(locations, values):
             table[name] = references.redirect(value)
-        lent = (
-            [] if self._aliases is None else self._protect_contents([*map(swaps.get, containers)])
-        )
+        protected: list[tuple[object, object]] = []
+        if state is not None and self.aliases is not None:
+            protector = _Protector(replica, state, self.aliases, [swaps[key] for key in containers])
+            for location in replica.objects:
+                table, name = location
+                table[name] = protector.protect(table[name], location)
+            self.locations, protected = protector.locations, protector.replaced
         self.args = tuple(map(references.redirect, args))
-        self._copies = [(old, swaps[key]) for key, old in containers.items()] + references.copies
-        self._contents = [items(new) for _, new in self._copies]
+
+        self.copies = [(old, swaps[key]) for key, old in containers.items()] + references.copies
+        self.items_before = [items(new) for _, new in self.copies]
         originals = references.objects | containers
-        self._originals = [(originals[key], swaps[key]) for key in originals.keys() & swaps] + lent
+        self.replaced = [(originals[k], swaps[k]) for k in originals.keys() & swaps] + protected
 
-    def _protect_contents(self, copies: list[Any]) -> list[tuple[Any, Any]]:
-        """Give the lane its own of the tensors and generators that attributes hold.
 
-        Those are in the shell's `copies` of the Module's containers, or in tuples. Returns each
-        original with its replacement.
-        """
-        self._places = dict.fromkeys(map(id, copies))
-        pairs: list[tuple[Any, Any]] = []
-        for place in self._replica.objects:
-            state, name = place
-            state[name] = self._protected(state[name], place, pairs)
-        return pairs
+class _Protector:
+    """Gives a lane its own versions of the tensors and generators inside attributes.
 
-    def _protected(self, value: Any, place: tuple[State, str], pairs: list[Any]) -> Any:
-        replica, new = self._replica, value
+    It looks inside tuples, and inside the replica's `copies` of the Module's containers.
+    """
+
+    def __init__(
+        self, replica: Replica, state: ModuleState, aliases: WeightAliases, copies: list[Container]
+    ) -> None:
+        self._replica, self._state, self._aliases = replica, state, aliases
+        self._copies = set(map(id, copies))
+        self.locations: dict[int, Location] = {}
+        self.replaced: list[tuple[object, object]] = []
+
+    def protect(self, value: Any, location: Location) -> Any:
+        """Return what the lane should use in place of `value`, which is found at `location`."""
+        new = value
         if isinstance(value, Tensor):
-            if id(value) not in (made := self._aliases.replacements):
-                options = {"are_the_modules": True, "follow": False, "notes_reads": True}
-                (made[id(value)],) = self._aliases.make([value], [place], replica.label, **options)
-            new = made[id(value)]
+            (new,) = self._aliases.make(
+                [value],
+                [location],
+                self._replica.label,
+                owned_by_module=True,
+                move=False,
+                notes_reads=True,
+            )
         elif isinstance(value, torch.Generator):
-            new = replica.lane.own_generator(value)
+            new = self._state.own_generator(value)
         elif type(value) is tuple and not is_table(value):
-            parts = [self._protected(part, place, pairs) for part in value]
+            parts = [self.protect(part, location) for part in value]
             new = value if are_same(parts, list(value)) else tuple(parts)
-        elif id(value) in self._places and self._places[id(value)] is None:
-            self._places[id(value)] = place
+        elif id(value) in self._copies and id(value) not in self.locations:
+            self.locations[id(value)] = location
             if not ATOMS.issuperset(map(type, items(value))):
-                each = lambda parts: [self._protected(part, place, pairs) for part in parts]
-                keys: Any = each(value)
-                refill(
-                    value,
-                    dict(zip(keys, each(value.values()))) if isinstance(value, dict) else keys,
-                )
+                self._protect_items(value, location)
         if new is not value:
-            pairs.append((value, new))
+            self.replaced.append((value, new))
         return new
 
-    def containers(self) -> list[Any]:
-        """The shell's copies of the Module's containers, and of its helpers' `__dict__`s."""
-        return [new for _, new in self._copies]
-
-    def publish(self, whole: bool, is_kept: Callable[[Any, Any], bool]) -> None:
-        """Give the Module what the call set or stored, such as an auxiliary loss.
-
-        Unless the shell is `whole`, flags and counters may describe what stays behind in it.
-        `is_kept` says whether a change to a place or a container is meant for the Module.
-        """
-        replica, lane = self._replica, self._replica.lane
-        changes = [change for change in self._changes() if is_kept(change.state, change.name)]
-        if changes and not (whole and replica.is_like_its_module()):
-            changes = [change for change in changes if type(change.value) not in ATOMS]
-        if not (changes or self._copies or self._stores):
-            return
-        refills = [
-            (old, new, before)
-            for (old, new), before in zip(self._copies, self._contents)
-            if not are_same(items(new), before) and is_kept(new, None)
-        ]
-        if not (changes or refills or self._stores):
-            return
-        back = {id(new): old for old, new in self._originals}
-        back |= {id(replica.twins[id(module)]): module for module in replica.modules}
-        values = chain((change.value for change in changes), *(items(new) for _, new, _ in refills))
-        references = References(values, back)
-        if lane is not None:
-            lane.take_turns()  # So that the lane's function reads its own.
-            self._record(changes, refills)
-        for module, _, name, value, _ in changes:
-            module.__dict__[name] = references.redirect(value)
-        if lane is not None and lane.call.backend.is_distributed:
-            self._stop_metrics_syncing()
-        for old, new, before in refills:
-            is_log = type(old) is list and replica.forward_hooks and len(new) > len(before)
-            if lane is not None and is_log and all(map(is_, new, before)):
-                hooks.set_aside(lane, old, len(before))
-            refill(old, references.redirect_items(new))
-        for store in self._stores:  # A hook may have stored the shell that it was called with.
-            if not is_table(store) and not back.keys().isdisjoint(map(id, items(store))):
-                refill(store, references.redirect_items(store))
-
-    def _record(self, changes: list[_Change], refills: list[tuple[Any, Any, list[Any]]]) -> None:
-        """Tell the call what to undo if it fails, and what to compare between the lanes."""
-        replica, table = self._replica, self._replica.lane.state
-        read = () if self._aliases is None else self._aliases.read
-        states = []  # Of each attribute that carries state from call to call, what is new.
-        for module, state, name, value, old in changes:
-            table.note_assignment(module.__dict__, name, (id(module), name))
-            table.published.update(map(id, _tensors_in(value)))
-            was_read = any(id(tensor) in read for tensor in _tensors_in(old))
-            if was_read or _is_metric_state(module, name):
-                states.append((replica.label(state, name), _tensors_in(value)))
-        for old, new, before in refills:
-            table.undo.setdefault(id(old), functools.partial(refill, old, old.copy()))
-            table.published.update(map(id, _tensors_in(new)))
-            if place := self._places.get(id(new)):
-                label, had, has = (
-                    replica.label(*place),
-                    set(map(id, before)),
-                    set(map(id, items(new))),
-                )
-                if not (had - has).isdisjoint(read) or _is_metric_state(label.owner, label.key):
-                    states.append((label, [x for x in _tensors_in(new) if id(x) not in had]))
-        for label, tensors in states if len(table.backend.devices) > 1 else ():
-            of_metric = _is_metric_state(label.owner, label.key)
-            if tensors:
-                # In a job a metric may be adding up the processes' states by itself.
-                raises = of_metric and not table.backend.is_distributed
-                table.compare_later(
-                    replica.lane, label, tensors, "conflicts" if raises else "accumulates"
-                )
-
-    def _stop_metrics_syncing(self) -> None:
-        """A metric that had all rows has the whole state, which `compute` must not add up again."""
-        table = self._replica.lane.state
-        for module in self._replica.modules:
-            if is_metric(module) and had_all_rows(module):
-                for name in "sync_on_compute", "_to_sync":
-                    table.note_assignment(module.__dict__, name, (id(module), name))
-                    module.__dict__[name] = False
-
-    def _changes(self) -> list[_Change]:
-        replica = self._replica
-        # `get_referents` is the quickest way to list the values of many dicts.
-        now, then = gc.get_referents(*replica.states), gc.get_referents(*self._states)
-        if are_same(now, then):
-            return []
-        return [
-            _Change(module, state, name, value, before.get(name))
-            for module, state, before in zip(replica.modules, replica.states, self._states)
-            for name, value in state.items()
-            if before.get(name, before) is not value
-            and name not in hooks.TABLES
-            and (id(state), name) not in replica.weights
-        ]
+    def _protect_items(self, container: Container, location: Location) -> None:
+        protected = [self.protect(item, location) for item in container]
+        if isinstance(container, dict):
+            values = [self.protect(value, location) for value in container.values()]
+            refill(container, dict(zip(protected, values)))
+        else:
+            refill(container, protected)
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    parts = items(value) if isinstance(value, (tuple, *CONTAINERS)) else [value]
-    return [part for part in parts if isinstance(part, Tensor) and can_alias(part)]
+def _find_containers(values: list[Any]) -> tuple[dict[int, Container], dict[int, list[Any]]]:
+    """Find the containers to copy, among `values` and nested inside them.
 
-
-def _is_metric_state(module: nn.Module, name: str) -> bool:
-    return is_metric(module) and name in module.metric_state  # type: ignore[operator]
-
-
-def _containers(values: list[Any]) -> tuple[dict[int, Any], dict[int, list[Any]]]:
-    """By id: the containers among and within `values`, and their items that are not atoms."""
+    Returns the containers by id, and under the same ids their items that are not atoms.
+    """
     containers, contents = {}, {}
     while values:
         value = values.pop()
-        if type(value) in _PLAIN and id(value) not in containers and not is_table(value):
+        if type(value) in _COPIED_CLASSES and id(value) not in containers and not is_table(value):
             containers[id(value)] = value
             if objects := [item for item in items(value) if type(item) not in ATOMS]:
                 contents[id(value)] = objects

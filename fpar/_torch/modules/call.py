@@ -1,65 +1,46 @@
-"""`functional_call`, on a shell."""
+"""The steps of one call of a Module on a replica."""
 
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch._C._dynamo import eval_frame
-from torch.nn.utils import stateless
 
 from fpar._torch.here import here
-from fpar._torch.modules import hooks, intercept, traced
+from fpar._torch.modules import intercept, traced
+from fpar._torch.modules.attribute_updates import pass_on_attributes
 from fpar._torch.modules.attributes import Attributes
-from fpar._torch.modules.forward_changes import ForwardChanges
+from fpar._torch.modules.forward_changes import ForwardChanges, keep_everything
 from fpar._torch.modules.labels import ORIGINAL
 from fpar._torch.modules.replica import Replica
+from fpar._torch.modules.weight_updates import pass_on_weights
 from fpar._torch.modules.weights import Weights
 
-_installing = threading.Lock()
-_torchs_call: Any = None
-_REFUSED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, nn.DataParallel)
-# The checker sets this, to learn of each Module that is called.
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The checker in `fpar.testing` sets this, to be told of each Module that is called.
 observer: ContextVar[Callable[[nn.Module], None] | None] = ContextVar(
     "fpar_module_observer", default=None
 )
 
 
-def install() -> None:
-    """Make `functional_call` work on a shell in lanes.
+def skip_own_frame(function: F) -> F:
+    """Keep torch.compile from starting in `function`, but not in the functions that it calls.
 
-    It looks `stateless._functional_call` up at call time, so that one name covers every import.
+    The compiler may still inline `function`. After a graph break, it runs as it is written.
     """
-    global _torchs_call
-    with _installing:
-        if _torchs_call is None:
-            _torchs_call = stateless._functional_call
-            _never_compile(_functional_call)
-            stateless._functional_call = _functional_call
-            hooks.install()
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
-def _functional_call(
-    module: nn.Module,
-    parameters_and_buffers: dict[str, Tensor],
-    args: Any = None,
-    kwargs: dict[str, Any] | None = None,
-    *,
-    tie_weights: bool = True,
-    strict: bool = False,
-) -> Any:
-    given = parameters_and_buffers
-    if here.lane is None or isinstance(module, _REFUSED):
-        return _torchs_call(module, given, args, kwargs, tie_weights=tie_weights, strict=strict)
-    args = () if args is None else args if isinstance(args, tuple) else (args,)
-    return call_on_replica(module, given, "forward", args, kwargs or {}, tie_weights, strict)
-
-
+@skip_own_frame
 def call_on_replica(
     module: nn.Module,
     given: dict[str, Any],
@@ -69,47 +50,53 @@ def call_on_replica(
     tie_weights: bool = True,
     strict: bool = False,
 ) -> Any:
-    """Call a method of `module`, or a function of it, as if it held the `given` tensors."""
-    lane: Any = here.lane
+    """Call a method of `module`, or a function of it, as if it held the `given` tensors.
+
+    `tie_weights` and `strict` mean what they do in `torch.func.functional_call`.
+    """
+    lane = here.lane
     if torch.compiler.is_dynamo_compiling():
-        # The compiler only pretends to swap the tensors, so it needs no shell.
+        # The compiler only pretends to swap the tensors, so it often needs no replica.
         if method == "forward" and traced.needs_no_replica(module, given, lane):
             return traced.call(module, given, args, kwargs, tie_weights, strict, lane is not None)
         torch._dynamo.graph_break("fpar gives each lane its own buffers and hooks")
+    # The compiler is switched off for fpar's own work, and on again while the replica runs.
     compiler = eval_frame.set_eval_frame(None)
-    aliases = changes = None
+    state = aliases = changes = None
     try:
-        replica = Replica(module, lane)
+        replica = Replica(module, lane is not None)
         if lane is not None:
-            if method != "forward" or not replica.is_stock() or lane.state.has_written_weights:
-                aliases = lane.open_aliases()
-            if ORIGINAL not in vars(module):  # Otherwise it is a lane's own replica.
-                lane.state.note_call(lane, replica.settings)
+            state = lane.module_state
+            # A Module that is itself a replica belongs to one lane, so it cannot be raced on.
+            settings = None if ORIGINAL in module.__dict__ else replica.settings
+            aliases = state.begin_call(settings, method != "forward" or replica.may_write_weights())
         if (observe := observer.get()) is not None:
             observe(module)
-        weights = Weights(replica, given, aliases)
-        weights.place(module, tie_weights, strict)
-        attributes = Attributes(replica, (*args, *kwargs.values()), aliases)
+        weights = Weights(replica, given, state, aliases)
+        weights.place(tie_weights, strict)
+        attributes = Attributes(replica, (*args, *kwargs.values()), state, aliases)
         if values := attributes.args:
             args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :]))
-        run: Any = replica.root
+
+        run: Callable[..., Any] = replica.root
         if not isinstance(method, str):
-            changes = ForwardChanges(replica, attributes.containers(), method)
+            changes = ForwardChanges(replica, [new for _, new in attributes.copies], method)
             run = functools.partial(method, run)
         elif method != "forward":
-            run = intercept.method(run, method)
+            run = intercept.method(replica.root, method)
         if compiler and type(module).__module__.startswith("torch.nn."):
             args, run = (run, *args), _in_a_frame
         eval_frame.set_eval_frame(compiler)
         result = run(*args, **kwargs)
         eval_frame.set_eval_frame(None)
-        is_kept = _always if changes is None else changes.stop()
-        whole = weights.settle(is_kept, intercept.had_all_rows)
+
+        is_kept = keep_everything if changes is None else changes.stop()
+        complete = pass_on_weights(weights, is_kept)
         if aliases is not None:
-            aliases.settle(keep_flags=changes is None)
-        attributes.publish(whole, is_kept)
-        if lane is not None:
-            lane.state.compare_replicas(lane)
+            aliases.commit(keep_flags=changes is None)
+        pass_on_attributes(attributes, complete, is_kept)
+        if state is not None:
+            state.end_call()
     finally:
         eval_frame.set_eval_frame(None)
         if changes is not None:
@@ -120,20 +107,6 @@ def call_on_replica(
     return result
 
 
-def _always(*_: Any) -> bool:
-    return True
-
-
-def _in_a_frame(run: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The compiler starts at no frame of torch's own, such as a Sequential's."""
+def _in_a_frame(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Give the compiler a frame to start in. It skips torch's own, such as a Sequential's."""
     return run(*args, **kwargs)
-
-
-def _never_compile(function: Any) -> None:
-    """The compiler may inline `function`, but after a graph break it runs as it is written."""
-    action = eval_frame._FrameAction
-    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
-
-
-_never_compile(call_on_replica)

@@ -1,83 +1,74 @@
-"""Keeping each lane's hooks, and what they catch, to itself."""
+"""Keep the hooks that a lane registers, and the values that hooks store, private to that lane."""
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils.hooks import RemovableHandle
 
-from fpar._torch.here import here
+from fpar._torch.here import RunningLane, here
 from fpar._torch.modules.objects import may_assign
+from fpar._torch.modules.protocols import ModuleState
 
+Hook = Callable[..., Any]
+
+# The attributes in which a Module keeps its hooks.
 TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_REGISTRARS = (
-    "register_forward_pre_hook",
-    "register_forward_hook",
-    "register_full_backward_pre_hook",
-    "register_full_backward_hook",
-    "register_backward_hook",
-)
+INTERNAL_KEY = -1  # The key of fpar's own hooks in those tables. torch's keys are never negative.
 
-_registering = threading.Lock()
-_owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-# A context variable, so that the lanes of a nested call run the hooks of the lane that made it.
-_lineage: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("lineage")
-_NOBODY: frozenset[int] = frozenset()
+_lock = threading.Lock()
+# The lane that registered each hook, by the hook's key.
+_owners: weakref.WeakValueDictionary[int, RunningLane] = weakref.WeakValueDictionary()
+# The ids of the lanes whose hooks run here. It is a context variable, so that the lanes of a nested
+# map also run the hooks of the lane that called that map.
+_visible_lanes: ContextVar[frozenset[int]] = ContextVar("fpar_hook_lanes", default=frozenset())
 
 
-def install() -> None:
-    """Note the lane that registers each hook on a Module."""
-    for name in _REGISTRARS:
-        setattr(nn.Module, name, _recording(getattr(nn.Module, name)))
+def register_for_lane(
+    lane: RunningLane, module: nn.Module, register: Callable[[], RemovableHandle]
+) -> RemovableHandle:
+    """Call `register`, which adds a hook to `module`, and record the hook as the lane's."""
+    with _lock:
+        # To save time, replicas in lanes share a Module's tables of hooks while those are empty.
+        # So the new hook has to go into a new table.
+        state = module.__dict__
+        state.update({name: OrderedDict() for name in TABLES if not state[name]})
+        handle = register()
+        _owners[handle.id] = lane
+    _visible_lanes.set(_visible_lanes.get() | {id(lane)})
+    return handle
 
 
-def _recording(register: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(register)
-    def recording(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or (lane := here.lane) is None:
-            return register(self, *args, **kwargs)
-        with _registering:
-            # To save time, shells in lanes share a Module's tables while those are empty.
-            state = self.__dict__
-            state.update({name: OrderedDict() for name in TABLES if not state[name]})
-            handle = register(self, *args, **kwargs)
-            _owners[handle.id] = lane
-        _lineage.set(_lineage.get(_NOBODY) | {id(lane)})
-        return handle
-
-    return recording
-
-
-def visible(table: dict[int, Any]) -> dict[int, Any]:
-    """A copy of a table of hooks, without those that other lanes registered."""
-    mine = _lineage.get(_NOBODY)
-    with _registering:
+def visible(table: dict[int, Hook]) -> dict[int, Hook]:
+    """Return a copy of a table of hooks, without the hooks that other lanes registered."""
+    lanes = _visible_lanes.get()
+    with _lock:
         entries = list(table.items())
     return OrderedDict(
         (key, hook)
         for key, hook in entries
-        if (owner := _owners.get(key)) is None or here.lane is None or id(owner) in mine
+        if (owner := _owners.get(key)) is None or here.lane is None or id(owner) in lanes
     )
 
 
-def derived_weight(hook: Any) -> str | None:
-    """The attribute that this hook computes before each forward, if it is one of torch's."""
+def derived_weight(hook: Hook) -> str | None:
+    """If this is one of torch's hooks that compute a weight before `forward`, return its name."""
     if isinstance(hook, (WeightNorm, SpectralNorm)):
         return hook.name
     return hook._tensor_name if isinstance(hook, BasePruningMethod) else None
 
 
-def refuse_unsupported(hook: Any) -> None:
+def refuse_unsupported(hook: Hook) -> None:
     """Raise for a backward hook that is known to need the Module's own parameters."""
     owner = getattr(getattr(hook, "func", hook), "__self__", None)
     if type(owner).__module__.partition(".")[0] == "opacus":
@@ -89,17 +80,24 @@ def refuse_unsupported(hook: Any) -> None:
         )
 
 
-def guard_stores(lane: Any, reached: list[Any]) -> None:
-    """Take turns if hooks can store outside the Module, where the lane's function may read it."""
+def lock_if_hooks_can_store(state: ModuleState, reached: list[Any]) -> None:
+    """Run the lanes one at a time, if hooks can store a value outside the Module.
+
+    The lane's function may read that value after the call, and must not get another lane's.
+    `reached` has all the objects that the hooks refer to, directly or not.
+    """
     if any(map(may_assign, reached)):
         lengths = [(store, len(store)) for store in reached if type(store) is list]
-        lane.take_turns()
+        state.acquire_lock()
         for store, length in lengths:
-            set_aside(lane, store, length)
+            hide_earlier_appends(state, store, length)
 
 
-def set_aside(lane: Any, store: list[Any], length: int) -> None:
-    """Hide what earlier lanes appended until this one returns. The caller then sees it all."""
-    if others := store[length:]:
+def hide_earlier_appends(state: ModuleState, store: list[Any], length: int) -> None:
+    """Remove what earlier lanes appended to a list beyond `length`, until this lane returns.
+
+    The lane then sees only its own items, and the caller sees those of all lanes, in order.
+    """
+    if earlier := store[length:]:
         del store[length:]
-        lane.on_return.append(functools.partial(store.__setitem__, slice(length, length), others))
+        state.on_return.append(functools.partial(store.__setitem__, slice(length, length), earlier))

@@ -1,4 +1,4 @@
-"""What an arbitrary Python object holds, and whether it could be written to."""
+"""Inspect an arbitrary Python object: what it refers to, and whether it could be written to."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import operator
 import os
 import weakref
 from collections import deque
+from collections.abc import Collection
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -24,16 +25,20 @@ from typing import Any
 
 import torch
 
+Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
+
+# The types whose values are immutable and refer to nothing else.
 ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 CONTAINERS = (list, dict, set, deque)
-LONG = 256  # Past this many items, a container that starts with plain data is taken for a table.
 
+_LONG = 256  # A longer container that starts with plain data is assumed to hold only data.
+# A search does not look inside objects of these classes.
 _INERT = (type, ModuleType, torch.Tensor, enum.Enum, logging.Logger, CodeType, torch.fx.Graph)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 def parts(value: Any) -> list[Any]:
-    """The objects through which `value` could reach a Module."""
+    """Return the objects through which `value` could reach a Module."""
     kind = type(value)
     if kind is CellType:
         return gc.get_referents(value)
@@ -65,22 +70,23 @@ def parts(value: Any) -> list[Any]:
     return gc.get_referents(value) if hasattr(kind, "__slots__") else []
 
 
-def blank(kind: type) -> Any:
-    """An instance with no attributes, whose `__del__` never runs.
+def new_without_finalizer(kind: type) -> Any:
+    """Return an instance that has no attributes, and whose `__del__` will never run.
 
-    That would release what the original still uses. Python finalises an object only once, so this
-    one is finalised as another class first.
+    The `__del__` of a copy would release resources that the original still uses. Python finalises
+    an object only once, so the instance starts as an object of another class, which is finalised
+    and resurrected before it gets the class `kind`.
     """
     if not hasattr(kind, "__del__"):
         return object.__new__(kind)
     revived: list[Any] = []
-    _Revenant(revived)
+    _Resurrecting(revived)
     vars(revived[0]).clear()
     revived[0].__class__ = kind
     return revived[0]
 
 
-class _Revenant:
+class _Resurrecting:
     def __init__(self, revived: list[Any]) -> None:
         self.revived = revived
 
@@ -89,7 +95,7 @@ class _Revenant:
 
 
 def outer_values(function: FunctionType) -> list[Any]:
-    """What `function` reads from enclosing and global scopes."""
+    """Return the values that `function` reads from enclosing and global scopes."""
     return gc.get_referents(*function.__closure__ or ()) + _globals(function)
 
 
@@ -99,7 +105,7 @@ def _globals(function: FunctionType) -> list[Any]:
 
 
 def may_assign(value: Any) -> bool:
-    """Whether `value` is a place to leave a result, or a function that assigns to outer names."""
+    """Return whether `value` can store a result, or is a function that assigns to outer names."""
     kind = type(value)
     if kind is FunctionType:
         return _assigns_outer_names(value.__code__)
@@ -112,42 +118,48 @@ def may_assign(value: Any) -> bool:
 
 
 def is_inert(kind: type) -> bool:
-    # The compiler's contexts lead to all of its caches.
+    """Return whether a search for references should skip objects of this class."""
+    # torch's private classes are skipped because the compiler's contexts lead to all its caches.
     return issubclass(kind, _INERT) or (
         kind.__module__.startswith("torch._") and not issubclass(kind, torch.nn.Module)
     )
 
 
 def is_metric(module: torch.nn.Module) -> bool:
-    """A torchmetrics `Metric` keeps its state in plain attributes, some of them lists."""
+    """Return whether this is a torchmetrics `Metric`, which keeps state in plain attributes."""
     return hasattr(type(module), "metric_state")
 
 
-def is_table(container: Any) -> bool:
-    """Whether this is a vocabulary or a data set, too long to search on every call."""
-    if len(container) <= LONG:
+def is_table(container: Collection[Any]) -> bool:
+    """Return whether this is data, such as a vocabulary, that is too long to search every call."""
+    if len(container) <= _LONG:
         return False
     first = next(iter(container.values() if isinstance(container, dict) else container))
     return not any(map(callable, items(first) if isinstance(first, (tuple, list)) else [first]))
 
 
-def items(container: Any) -> list[Any]:
+def items(container: Collection[Any]) -> list[Any]:
+    """Return a container's items. For a dict, those are its keys and then its values."""
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def are_same(ours: list[Any], theirs: list[Any]) -> bool:
-    """Whether two lists hold the very same objects."""
+    """Return whether two lists hold identical objects, in the same order."""
     return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
 
 
-def refill(container: Any, content: Any) -> None:
+def refill(container: Container, content: Collection[Any]) -> None:
+    """Replace the contents of a container, in place."""
     container.clear()
     (container.update if isinstance(container, (dict, set)) else container.extend)(content)
 
 
 @functools.lru_cache(maxsize=1024)
 def global_names(code: CodeType) -> frozenset[str]:
-    """The globals that the user's code may read. A library's globals do not hold their Module."""
+    """Return the names of the globals that the code may use.
+
+    For an installed library there are none to report, since its globals do not hold user Modules.
+    """
     if "-packages" in code.co_filename or code.co_filename.startswith(_STANDARD_LIBRARY):
         return frozenset()
     inner = (global_names(c) for c in code.co_consts if isinstance(c, CodeType))
@@ -157,7 +169,7 @@ def global_names(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1024)
 def assigned_attributes(code: CodeType) -> frozenset[str]:
-    """The names of the attributes that the code itself assigns, on any object."""
+    """Return the names of the attributes that the code itself assigns, on any object."""
     inner = (assigned_attributes(c) for c in code.co_consts if isinstance(c, CodeType))
     names = (op.argval for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
     return frozenset(names).union(*inner)

@@ -1,6 +1,7 @@
-"""`parametrize.cached` for shells.
+"""Make `parametrize.cached` work for replicas.
 
-torch keys that cache by the original Module, so every shell would get the first one's weight.
+torch keys that cache by the original Module, so every replica would get the weight that the first
+one computed. A replica therefore gets a class that keeps the cache in the instance.
 """
 
 from __future__ import annotations
@@ -10,18 +11,19 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-CACHE = "_fpar_cache"
+CACHE = "_fpar_cache"  # The attribute in which a replica keeps its cache.
 _VARIANTS = "_fpar_variants"
 
 
-def caching_privately(kind: type, names: tuple[str, ...]) -> type:
-    """A parametrized Module's class, but caching the tensors `names` in the instance's `CACHE`."""
-    if _VARIANTS not in vars(kind):  # Kept on the class, so that the compiler sees one type.
-        setattr(kind, _VARIANTS, {})
-    variants = getattr(kind, _VARIANTS)
+def with_private_cache(cls: type, names: tuple[str, ...]) -> type:
+    """Return a variant of a parametrized Module's class that caches the tensors `names` itself."""
+    # The variants are kept on the class, so that the compiler sees the same type in every call.
+    if _VARIANTS not in vars(cls):
+        setattr(cls, _VARIANTS, {})
+    variants = getattr(cls, _VARIANTS)
     if names not in variants:
-        properties = {name: _property(name, getattr(kind, name)) for name in names}
-        variants.setdefault(names, type(kind.__name__, kind.__bases__, vars(kind) | properties))
+        properties = {name: _property(name, getattr(cls, name)) for name in names}
+        variants.setdefault(names, type(cls.__name__, cls.__bases__, vars(cls) | properties))
     return variants[names]
 
 

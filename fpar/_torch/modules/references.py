@@ -1,11 +1,11 @@
-"""Pointing closures, bound methods, containers and helper objects at other objects."""
+"""Copy closures, bound methods, containers and helper objects so they refer to other objects."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import (
     CellType,
     FunctionType,
@@ -14,18 +14,32 @@ from types import (
 )
 from typing import Any
 
-from fpar._torch.modules.objects import ATOMS, CONTAINERS, blank, global_names, parts, refill
+from fpar._torch.modules.objects import (
+    ATOMS,
+    CONTAINERS,
+    Container,
+    global_names,
+    new_without_finalizer,
+    parts,
+    refill,
+)
 
 
 class References:
-    """What `roots` refer to, and copies of those objects that lead to a key of `swaps`.
+    """The graph of objects that `roots` refer to, in which some objects are to be replaced.
 
-    `swaps` maps an object's id to its replacement, and gains each copy that is made.
+    An object is *stale* if it refers to one of those, directly or not. `redirect` copies stale
+    objects, and leaves all others as they are.
+
+    Attributes:
+        swaps: The replacement for each object, by the object's id. Each new copy is added to it.
+        objects: All the objects that were found, by id. The search stops at those in `swaps`.
+        copies: Each container or helper object's `__dict__` that was copied, with its copy.
     """
 
     def __init__(self, roots: Iterable[Any], swaps: dict[int, Any]) -> None:
         self.swaps = swaps
-        self.copies: list[tuple[Any, Any]] = []
+        self.copies: list[tuple[Container, Container]] = []
         self._parts: dict[int, list[Any]] = {}
         holders: dict[int, list[int]] = {}
         self.objects: dict[int, Any] = {}
@@ -46,7 +60,7 @@ class References:
             keys += fresh
 
     def reachable(self, roots: Iterable[Any]) -> list[Any]:
-        """`roots` and all that they lead to, short of what `swaps` first held."""
+        """Return those of `objects` that are among `roots` or can be reached from them."""
         found, pending = {}, list(roots)
         while pending:
             value = pending.pop()
@@ -56,7 +70,7 @@ class References:
         return list(found.values())
 
     def redirect(self, value: Any) -> Any:
-        """`value` itself, unless it leads to something that is replaced."""
+        """Return the replacement for `value`, a copy of it if it is stale, or else `value`."""
         key = id(value)
         if key not in self.swaps and key in self._stale:
             self.swaps[key] = self._copy(value)
@@ -76,7 +90,7 @@ class References:
             return getattr(old, "_make", type(old))(map(redirect, old))
         if isinstance(old, FunctionType):
             return self._copy_function(old)
-        # The rest can be part of a cycle, so each is recorded before it is filled.
+        # The remaining kinds can be part of a cycle, so each copy is recorded before it is filled.
         new: Any
         if isinstance(old, CellType):
             new = self.swaps[id(old)] = CellType()
@@ -90,12 +104,13 @@ class References:
             refill(new, self.redirect_items(old))
             self.copies.append((old, new))
         else:
-            new = self.swaps[id(old)] = _blank_helper(old)
+            new = self.swaps[id(old)] = _empty_like(old)
             vars(new).update({name: redirect(value) for name, value in vars(old).copy().items()})
             self.copies.append((vars(old), vars(new)))
         return new
 
-    def redirect_items(self, container: Any) -> Any:
+    def redirect_items(self, container: Collection[Any]) -> Any:
+        """Return the redirected items, as a dict for a dict and otherwise as a list."""
         if isinstance(container, dict):
             return {self.redirect(k): self.redirect(v) for k, v in list(container.items())}
         return [self.redirect(item) for item in list(container)]
@@ -115,14 +130,15 @@ class References:
         return new
 
 
-def _blank_helper(old: Any) -> Any:
+def _empty_like(old: object) -> Any:
+    """Return an object of the same class with no attributes, or raise if that is impossible."""
     kind = type(old)
     if kind is SimpleNamespace:
         return kind()
     if kind.__dictoffset__ and not any(vars(base).get("__slots__") for base in kind.__mro__):
         try:
-            return blank(kind)
-        except TypeError:  # Implemented in C.
+            return new_without_finalizer(kind)
+        except TypeError:  # The class is implemented in C.
             pass
     raise TypeError(
         f"functional_call: the Module refers to itself through a {kind.__qualname__}, which fpar "

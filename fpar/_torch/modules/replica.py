@@ -1,12 +1,14 @@
-"""A private copy of a Module's Python structure, sharing its tensors.
+"""Make a private copy of a Module's Python structure, which shares the Module's tensors.
 
-Nothing is cached: one walk that copies costs little more than checking that a plan still holds.
+Nothing is cached between calls. Checking that a cached copy is still valid would cost almost as
+much as the single walk that makes a new one.
 """
 
 from __future__ import annotations
 
 import functools
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -15,208 +17,245 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from fpar._torch.modules import forward_changes, hooks, parametrized
-from fpar._torch.modules.labels import ORIGINAL, Kind, Label
-from fpar._torch.modules.objects import ATOMS, blank, is_table, items
+from fpar._torch.modules import hooks, parametrized
+from fpar._torch.modules.labels import ORIGINAL, Kind, Label, Location, Table
+from fpar._torch.modules.objects import ATOMS, is_table, items, new_without_finalizer
 from fpar._torch.modules.settings import ModuleSettings
 
-State = dict[str, Any]  # A Module's `__dict__`, or one of the tables in it.
-Slot = tuple[State, str, Any]  # A shell's table, a key, and the Module's own tensor.
+# A table of the replica, a key in it, and the tensor that the original Module has there.
+Slot = tuple[Table, str, Tensor | None]
 
-_TORCHS_OWN = frozenset([*vars(nn.Module()), parametrized.CACHE, ORIGINAL])
-_STOCK = frozenset(kind for kind in vars(nn).values() if isinstance(kind, type))
-# A transformer layer's activation function never sees a weight, and `compile` changes no writes.
+RNN_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
+_INTERNAL_NAMES = frozenset([*vars(nn.Module()), parametrized.CACHE, ORIGINAL])
+_BUILTIN_CLASSES = frozenset(cls for cls in vars(nn).values() if isinstance(cls, type))
+# These attributes hold functions, but cannot cause a write to a weight. A transformer layer's
+# activation function never sees a weight, and `Module.compile` does not change what is written.
 _HARMLESS = frozenset({"activation", "_compiled_call_impl"})
 _new, _set = object.__new__, object.__setattr__
 
 
 class Replica:
-    """`root` behaves as `module` does, but what is put in its tables stays out of `module`."""
+    """A copy of a Module and its submodules. What is put in its tables stays out of the original.
 
-    renormalises = False  # Whether it has an embedding that writes to its weight.
+    Attributes:
+        root: The copy of the Module itself, which behaves as the Module does.
+        in_lane: Whether the replica was made in a lane.
+        modules: The original Module, and then its submodules.
+        dicts: The `__dict__` of the copy of each of `modules`.
+        by_original: The copy of each of `modules`, by the id of the original.
+        settings: The attributes of `modules`, as they were when they were copied.
+        tables: The copies' dicts of submodules, parameters and buffers.
+        slots: The parameters and buffers that are not None, under every name that they have.
+        buffered: Each original that has buffers, with its path and its copy's dict of buffers.
+        tensor_attributes: The plain attributes that hold a tensor.
+        objects: The other plain attributes that could lead to a Module or a tensor.
+        weight_attributes: The plain attributes that were given as weights or that torch derives
+            from weights, each as the id of a table and a key.
+        scripted: The paths of the ScriptModules, which cannot be copied and so are shared.
+        forward_hooks: The forward hooks and pre-hooks, each as a dict of hooks and a key in it.
+        backward_hooks: The backward hooks and pre-hooks.
+        custom_classes: The classes that are not from `torch.nn`, each with its constructor.
+    """
 
-    def __init__(self, module: nn.Module, lane: Any) -> None:
-        self.lane = lane  # None outside lanes.
-        self.slots: dict[str, Slot] = {}  # Parameters and buffers, by every name that they have.
-        self.attributes: list[Slot] = []  # Plain tensors.
-        self.buffered: list[tuple[nn.Module, str, State]] = []  # With their paths.
-        self.scripted: list[str] = []
-        self.twins: dict[int, Any] = {}  # By the id of the original.
+    _has_max_norm = False  # An embedding with `max_norm` writes to its weight.
+
+    def __init__(self, module: nn.Module, in_lane: bool) -> None:
+        self.in_lane = in_lane
         self.settings = ModuleSettings()
-        self.modules: list[nn.Module] = self.settings.modules  # The originals, and
-        self.states: list[State] = []  # their twins' `__dict__`s.
-        self.objects: list[tuple[State, str]] = []  # Attributes that could lead to a Module.
-        self.weights: set[tuple[int, str]] = set()  # Attributes given, or made from the weights.
-        self.forward_hooks: list[tuple[dict[int, Any], int]] = []
-        self.backward_hooks: list[Any] = []
-        self.kinds: dict[type, Any] = {}  # The classes that are not torch's, and how to make each.
-        self.tables: list[State] = []  # Of parameters, buffers and submodules.
-        self._holders: dict[int, tuple[Kind, nn.Module, str]] = {}  # By the id of each table.
-        self.root = self._copy(module, "")
-        if lane is not None and self.objects:
+        self.modules = self.settings.modules
+        self.dicts: list[Table] = []
+        self.by_original: dict[int, nn.Module] = {}
+        self.tables: list[Table] = []
+        self.slots: dict[str, Slot] = {}
+        self.buffered: list[tuple[nn.Module, str, Table]] = []
+        self.tensor_attributes: list[Location] = []
+        self.objects: list[Location] = []
+        self.weight_attributes: set[tuple[int, str]] = set()
+        self.scripted: list[str] = []
+        self.forward_hooks: list[tuple[dict[int, hooks.Hook], int]] = []
+        self.backward_hooks: list[hooks.Hook] = []
+        self.custom_classes: dict[type, Callable[[type], nn.Module]] = {}
+        self._owners: dict[int, tuple[Kind, nn.Module, str]] = {}  # By the id of each table.
+        self.original, self.root = module, self._copy(module, "")
+        if in_lane and self.objects:
             self._copy_unregistered()
 
     def _copy_unregistered(self) -> None:
-        """Copy the Modules that are kept in a list or the like, as a teacher often is."""
-        for state, name in self.objects:  # It grows as those are copied.
+        """Copy the Modules that are not registered as submodules, such as a teacher in a list."""
+        for state, name in self.objects:  # This list grows as those Modules are copied.
             value = state[name]
-            listed = type(value) in (list, tuple, dict) and not is_table(value)
-            for i, part in enumerate(items(value) if listed else [value]):
-                is_new = issubclass(type(part), nn.Module) and id(part) not in self.twins
-                # One that is kept on another device must not follow the lane.
-                if is_new and _device(part) in (None, _device(self.modules[0])):
+            is_listed = type(value) in (list, tuple, dict) and not is_table(value)
+            for i, part in enumerate(items(value) if is_listed else [value]):
+                is_new = issubclass(type(part), nn.Module) and id(part) not in self.by_original
+                # A Module that is kept on another device must not be moved to the lane's.
+                if is_new and _device(part) in (None, _device(self.original)):
                     prefix = self.label(state, name).prefix
                     self._copy(part, f"{prefix}{name}[{i}].")
-                    self._holders.clear()
+                    self._owners.clear()
 
     def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
-        # This runs for every submodule on every call, hence the unrolled loops.
-        kind, state = type(module), module.__dict__.copy()
-        children, names, values = state["_modules"], tuple(state), [*state.values()]
-        stock: Any = kind if kind in _STOCK else None
-        if stock:
-            twin: nn.Module = _new(kind)
-            if state.get("max_norm") is not None:
-                self.renormalises = True
-        elif issubclass(kind, ScriptModule):  # Its state is in C++.
+        # This runs for every submodule on every call, so it avoids helper functions.
+        cls: type = type(module)
+        state = module.__dict__.copy()
+        children, names, settings = state["_modules"], tuple(state), self.settings
+        builtin = cls in _BUILTIN_CLASSES
+        if not builtin and issubclass(cls, ScriptModule):  # Its state is in C++.
             self.scripted.append(prefix)
             return module
-        else:
-            if isinstance(children.get("parametrizations"), nn.ModuleDict):
-                kind = parametrized.caching_privately(kind, tuple(children["parametrizations"]))
-                state[parametrized.CACHE] = {}
-            if kind not in self.kinds:
-                self.kinds[kind] = blank if hasattr(kind, "__del__") else _new
-            twin = self.kinds[kind](kind)
-        self.twins[id(module)] = twin
-        _set(twin, "__dict__", state)
-        self.modules.append(module)
-        self.states.append(state)
-        settings = self.settings
+        settings.modules.append(module)
         settings.prefixes.append(prefix)
         settings.names.append(names)
-        settings.values += values
-        state.setdefault(ORIGINAL, id(module))
+        settings.values += state.values()
+
+        copy = _new(cls) if builtin else self._new_custom(cls, state)
+        _set(copy, "__dict__", state)
+        self.by_original[id(module)] = copy
+        self.dicts.append(state)
+        if ORIGINAL not in state:
+            state[ORIGINAL] = id(module)
+        if builtin and "max_norm" in state and state["max_norm"] is not None:
+            self._has_max_norm = True
 
         if (
             state["_forward_hooks"]
             or state["_forward_pre_hooks"]
             or state["_backward_hooks"]
             or state["_backward_pre_hooks"]
-            or self.lane is None
+            or not self.in_lane
         ):
             self._copy_hooks(module, state)
-        for name in _users_names(names, stock):
+        for name in _open_attributes(names, cls if builtin else None):
             if (held := type(state[name])) not in ATOMS and (
                 held is not tuple or not ATOMS.issuperset(map(type, state[name]))
             ):
                 self._note_attribute(state, name)
 
         slots = self.slots
-        table = state["_parameters"] = state["_parameters"].copy()
-        for name in table:
-            if table[name] is not None:
-                slots[prefix + name] = table, name, table[name]
-        table = state["_buffers"] = state["_buffers"].copy()
-        if table:
-            self.buffered.append((module, prefix, state))
-            for name in table:
-                if table[name] is not None:
-                    slots[prefix + name] = table, name, table[name]
-        table = state["_modules"] = {}
-        self.tables += table, state["_parameters"], state["_buffers"]
+        parameters = state["_parameters"] = state["_parameters"].copy()
+        for name in parameters:
+            if (tensor := parameters[name]) is not None:
+                slots[prefix + name] = parameters, name, tensor
+        buffers = state["_buffers"] = state["_buffers"].copy()
+        if buffers:
+            self.buffered.append((module, prefix, buffers))
+            for name in buffers:
+                if (tensor := buffers[name]) is not None:
+                    slots[prefix + name] = buffers, name, tensor
+        copies = state["_modules"] = {}
+        self.tables += copies, parameters, buffers
         for name in children:
             child = children[name]
-            if id(child) in self.twins:
-                table[name] = self._alias(child, f"{prefix}{name}.")
+            if id(child) in self.by_original:
+                copies[name] = self._add_names(child, f"{prefix}{name}.")
             else:
-                table[name] = None if child is None else self._copy(child, f"{prefix}{name}.")
-        return twin
+                copies[name] = None if child is None else self._copy(child, f"{prefix}{name}.")
+        return copy
 
-    def _alias(self, module: nn.Module, prefix: str) -> nn.Module:
-        """Give a submodule that appears twice its second set of names."""
-        twin = self.twins[id(module)]
-        for path, part in twin.named_modules(prefix=prefix[:-1], remove_duplicate=False):
+    def _new_custom(self, cls: type, state: Table) -> nn.Module:
+        """Return an empty instance of a class that is not from `torch.nn`."""
+        if isinstance(parametrizations := state["_modules"].get("parametrizations"), nn.ModuleDict):
+            cls = parametrized.with_private_cache(cls, tuple(parametrizations))
+            state[parametrized.CACHE] = {}
+        if cls not in self.custom_classes:
+            self.custom_classes[cls] = new_without_finalizer if hasattr(cls, "__del__") else _new
+        return self.custom_classes[cls](cls)
+
+    def _add_names(self, module: nn.Module, prefix: str) -> nn.Module:
+        """Return the copy of a submodule that appears twice, and record its second set of names."""
+        copy = self.by_original[id(module)]
+        for path, part in copy.named_modules(prefix=prefix[:-1], remove_duplicate=False):
             for table in (part._parameters, part._buffers):
                 for name, tensor in table.items():
                     if tensor is not None:
                         self.slots[f"{path}.{name}"] = table, name, tensor
-        return twin
+        return copy
 
-    def _note_attribute(self, state: State, name: str) -> None:
+    def _note_attribute(self, state: Table, name: str) -> None:
         if issubclass(type(state[name]), Tensor):
-            self.attributes.append((state, name, state[name]))
-        elif name in ("_flat_weights", "_flat_weight_refs"):  # An RNN's.
+            self.tensor_attributes.append((state, name))
+        elif name in RNN_WEIGHT_LISTS:
             state[name] = state[name].copy()
             self._note_derived(state, name)
         else:
             self.objects.append((state, name))
 
-    def _copy_hooks(self, module: nn.Module, state: State) -> None:
+    def _note_derived(self, state: Table, name: str) -> None:
+        self.weight_attributes.add((id(state), name))
+        self.settings.derived.add((state[ORIGINAL], name))
+
+    def _copy_hooks(self, module: nn.Module, state: Table) -> None:
         for kind in hooks.TABLES:
             table = state[kind] = hooks.visible(state[kind]) if state[kind] else OrderedDict()
             for key, hook in list(table.items()):
                 if "backward" in kind:
-                    if self.lane is not None:
+                    if self.in_lane:
                         hooks.refuse_unsupported(hook)
                     self.backward_hooks.append(hook)
-                    # torch holds the Module of an old-style hook weakly.
-                    held = self.twins[id(module)] if not state["_is_full_backward_hook"] else None
-                    table[key] = functools.partial(_with_module, hook, module, held)
+                    # torch holds the Module of an old-style hook weakly, so keep the copy alive.
+                    is_full = state["_is_full_backward_hook"]
+                    held = None if is_full else self.by_original[id(module)]
+                    table[key] = functools.partial(_call_with_original, hook, module, held)
                 elif name := hooks.derived_weight(hook):
                     self._note_derived(state, name)
-                elif hook in forward_changes.HOOKS:  # Those of an enclosing call's shell.
+                elif key == hooks.INTERNAL_KEY:  # It watches the replica of an enclosing call.
                     del table[key]
                 else:
                     self.forward_hooks.append((table, key))
 
-    def is_stock(self) -> bool:
-        """Whether its `forward` runs only torch's own layers, which write to buffers alone."""
-        hooked = self.forward_hooks or _global_forward_pre_hooks or _global_forward_hooks
-        if self.attributes or self.renormalises or hooked or not all(map(_is_compiled, self.kinds)):
-            return False
-        return all(
-            name in _HARMLESS or "_orig_mod" in state["_modules"] for state, name in self.objects
-        )
+    def may_write_weights(self) -> bool:
+        """Return whether `forward` could write to a tensor that is not a buffer.
 
-    def _note_derived(self, state: State, name: str) -> None:
-        self.weights.add((id(state), name))
-        self.settings.derived.add((state[ORIGINAL], name))
+        It cannot if it runs only torch's own layers, with no hooks and no functions of the user's.
+        """
+        if self.forward_hooks or _global_forward_pre_hooks or _global_forward_hooks:
+            return True
+        if self.tensor_attributes or self._has_max_norm:
+            return True
+        for cls in self.custom_classes:
+            if cls.__module__ != "torch._dynamo.eval_frame":  # The wrapper from torch.compile.
+                return True
+        for state, name in self.objects:
+            if name not in _HARMLESS and "_orig_mod" not in state["_modules"]:
+                return True
+        return False
 
-    def label(self, table: State, key: str) -> Label:
-        """The label for a place in a twin's `__dict__`, or in one of its tables of tensors."""
-        if not self._holders:
-            for module, prefix, state in zip(self.modules, self.settings.prefixes, self.states):
-                self._holders[id(state)] = "attribute", module, prefix
-                self._holders[id(state["_parameters"])] = "parameter", module, prefix
-                self._holders[id(state["_buffers"])] = "buffer", module, prefix
-        return Label(*self._holders[id(table)], key)
+    def label(self, table: Table, key: str) -> Label:
+        """Return the label for an entry in a copy's `__dict__`, parameters or buffers."""
+        if not self._owners:
+            for module, prefix, state in zip(self.modules, self.settings.prefixes, self.dicts):
+                self._owners[id(state)] = "attribute", module, prefix
+                self._owners[id(state["_parameters"])] = "parameter", module, prefix
+                self._owners[id(state["_buffers"])] = "buffer", module, prefix
+        return Label(*self._owners[id(table)], key)
 
-    def is_like_its_module(self) -> bool:
-        """Whether the shell has gained no tensor, submodule or hook that the Module lacks."""
-        return all(
+    def has_gained_members(self) -> bool:
+        """Return whether the replica has a tensor, submodule or hook that the original lacks."""
+        return not all(
             state[name].keys() <= module.__dict__[name].keys()
-            for module, state in zip(self.modules, self.states)
+            for module, state in zip(self.modules, self.dicts)
             for name in ("_parameters", "_buffers", "_modules", *hooks.TABLES)
         )
-
-
-def _is_compiled(kind: type) -> bool:
-    """Whether it is the wrapper that `torch.compile` puts around a Module."""
-    return kind.__module__ == "torch._dynamo.eval_frame"
 
 
 def _device(module: nn.Module) -> torch.device | None:
     return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
 
 
-def _with_module(hook: Any, module: nn.Module, _held: Any, _twin: nn.Module, *grads: Any) -> Any:
-    """Backward comes after the call, so what its hooks store must go to the Module itself."""
+def _call_with_original(
+    hook: hooks.Hook, module: nn.Module, _held: nn.Module | None, _copy: nn.Module, *grads: Any
+) -> Any:
+    """Call a backward hook with the original Module.
+
+    Backward comes after the call has ended, so anything stored in the replica would be lost.
+    """
     return hook(module, *grads)
 
 
 @functools.lru_cache(maxsize=512)
-def _users_names(names: tuple[str, ...], stock: Any) -> tuple[str, ...]:
-    """The attributes that could hold anything. A stock layer declares its plain settings."""
-    settings = getattr(stock, "__constants__", ())
-    return tuple(name for name in names if name not in _TORCHS_OWN and name not in settings)
+def _open_attributes(names: tuple[str, ...], builtin_class: type | None) -> tuple[str, ...]:
+    """Return those of a Module's attribute names whose values could be any object.
+
+    A class from `torch.nn` lists its plain options in `__constants__`, so those are left out.
+    """
+    options = getattr(builtin_class, "__constants__", ())
+    return tuple(name for name in names if name not in _INTERNAL_NAMES and name not in options)

@@ -1,4 +1,4 @@
-"""The plain attributes of a Module and its submodules, as one call found them."""
+"""Record the plain attributes of a Module as one call found them, to detect races on them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fpar._torch.modules.labels import Table
 from fpar._torch.modules.objects import are_same
 
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_INTERNAL_NAMES = frozenset(vars(nn.Module())) - {"training"}
 
 
 class _Unset:
@@ -24,14 +25,16 @@ _UNSET = _Unset()
 
 
 class ModuleSettings:
-    """A snapshot that is cheap to take and to compare, since it is needed on every call.
+    """A snapshot of the attributes of a Module and its submodules.
+
+    Every call needs one, so it is kept in flat lists that are cheap to fill and to compare.
 
     Attributes:
         modules: The Module that was called, and then its submodules.
-        prefixes: The path of each.
-        names: The names of each one's attributes.
+        prefixes: The path of each of those Modules.
+        names: The names of each Module's attributes.
         values: The values of all their attributes, in the same order.
-        derived: The ids of Modules with the names of attributes that torch's own code assigns.
+        derived: The attributes that torch's own code assigns, each as a Module's id and a name.
     """
 
     __slots__ = ("derived", "modules", "names", "prefixes", "values")
@@ -48,12 +51,16 @@ class ModuleSettings:
         return self.modules[0]
 
     def is_identical_to(self, other: ModuleSettings) -> bool:
+        """Return whether both snapshots hold the very same objects."""
         return are_same(self.values, other.values)
 
     def differences(
         self, other: ModuleSettings, ignored: Container[Hashable]
     ) -> Iterator[tuple[Hashable, str]]:
-        """Each attribute that differs, as its Module's id and its name, with a description."""
+        """Yield a key and a description for each attribute that differs.
+
+        The key is the id of the attribute's Module and its name. Keys in `ignored` are skipped.
+        """
         theirs = {prefix: (module, state) for prefix, module, state in other._states()}
         root = type(self.root).__name__
         for prefix, module, ours in self._states():
@@ -61,11 +68,12 @@ class ModuleSettings:
             if found is not module:
                 yield prefix, f"calls of one {root} saw different submodules at {prefix[:-1]!r}"
                 return
-            if module._backward_hooks or module._backward_pre_hooks:  # They may store in it.
+            # Backward hooks get the Module itself, so they may legitimately store values in it.
+            if module._backward_hooks or module._backward_pre_hooks:
                 continue
             for name in ours | state:
                 key, default = (id(module), name), getattr(type(module), name, _UNSET)
-                if name in _TORCHS_OWN or key in ignored or key in self.derived:
+                if name in _INTERNAL_NAMES or key in ignored or key in self.derived:
                     continue
                 a, b = ours.get(name, default), state.get(name, default)
                 if not (_equal(a, b) or isinstance(default, functools.cached_property)):
@@ -77,14 +85,14 @@ class ModuleSettings:
                         ),
                     )
 
-    def _states(self) -> Iterator[tuple[str, nn.Module, dict[str, Any]]]:
+    def _states(self) -> Iterator[tuple[str, nn.Module, Table]]:
         values = iter(self.values)
         for prefix, module, names in zip(self.prefixes, self.modules, self.names):
             yield prefix, module, dict(zip(names, islice(values, len(names))))
 
 
-def tables_of(module: nn.Module) -> list[tuple[str, dict[str, Any], frozenset[str]]]:
-    """The dicts that hold a Module's contents, each with its kind and the names to leave alone."""
+def tables_of(module: nn.Module) -> list[tuple[str, Table, frozenset[str]]]:
+    """Return the dicts that hold a Module's contents, each with its kind and names to ignore."""
     state, none = vars(module), frozenset[str]()
     if isinstance(module, torch.jit.ScriptModule):  # Its state is in C++.
         return []
@@ -92,14 +100,14 @@ def tables_of(module: nn.Module) -> list[tuple[str, dict[str, Any], frozenset[st
         ("parameter", state["_parameters"], none),
         ("buffer", state["_buffers"], none),
         ("attribute", state["_modules"], none),
-        ("attribute", state, _TORCHS_OWN),
+        ("attribute", state, _INTERNAL_NAMES),
     ]
 
 
 def _equal(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
-    if isinstance(a, Tensor):  # Comparing on an accelerator would make the host wait.
+    if isinstance(a, Tensor):  # Comparing on an accelerator would make the CPU wait for it.
         return a.is_cpu and b.is_cpu and a.layout == torch.strided and torch.equal(a, b)
     try:
         return bool(a == b)
@@ -107,7 +115,7 @@ def _equal(a: Any, b: Any) -> bool:
         return False
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     return (
         f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"
     )

@@ -1,18 +1,29 @@
-"""`functional_call` as the compiler sees it, when it traces a function that contains one."""
+"""The version of `functional_call` that torch.compile traces, in a function that calls it.
+
+The compiler turns the given tensors into inputs of its graph and never changes the Module, so it
+does not need a replica. In a lane, that is safe only if the Module writes to none of its tensors.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.nn.utils import stateless
 
+from fpar._torch.here import RunningLane
 from fpar._torch.modules import intercept
 
+if TYPE_CHECKING:  # Importing the compiler takes seconds.
+    from torch._dynamo.comptime import ComptimeContext
 
-def needs_no_replica(module: nn.Module, given: dict[str, Any], lane: Any) -> bool:
-    """Whether lanes may share `module` itself: it has no hooks or statistics, and need not move."""
+
+def needs_no_replica(module: nn.Module, given: dict[str, Any], lane: RunningLane | None) -> bool:
+    """Return whether lanes may share `module` itself.
+
+    They may if it has no forward hooks, updates no statistics, and has no tensor to be moved.
+    """
     if lane is None:
         return True
     if intercept.overrides.count:
@@ -35,7 +46,7 @@ def call(
     strict: bool,
     in_lane: bool,
 ) -> Any:
-    """Trace the Module. If it writes its tensors in a lane, the compiler falls back to a shell."""
+    """Trace the Module. If it writes its tensors in a lane, a graph break leads to a replica."""
     with stateless._reparametrize_module(module, given, tie_weights, strict):
         if not in_lane:
             return module(*args, **kwargs)
@@ -48,32 +59,33 @@ def call(
         return result
 
 
-def _nodes(context: Any) -> set[Any]:
-    """The graph's nodes for the Module's tensors. `context` is the compiler's, inside `call`.
+def _nodes(context: ComptimeContext) -> set[fx.Node]:
+    """Return the graph's nodes for the Module's tensors, while the compiler is tracing `call`.
 
     Plain attributes are looked up among the graph's inputs, because torch 2.11 cannot trace a loop
     over a Module's `__dict__`.
     """
-    module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value
-    attributes = {id(value) for part in module.modules() for value in vars(part).values()}
+    module: Any = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    proxies: Any = context.get_local("tensors").as_proxy()
+    attributes = {id(value) for part in module.value.modules() for value in vars(part).values()}
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    return {proxy.node for proxy in context.get_local("tensors").as_proxy()} | {
+    return {proxy.node for proxy in proxies} | {
         node
         for node in output.root_tracer.graph.find_nodes(op="placeholder")
         if node.meta["grapharg"].is_tensor and id(node.meta["grapharg"].example) in attributes
     }
 
 
-def _version(node: Any) -> int:
+def _version(node: fx.Node) -> int:
     return node.meta["example_value"]._version
 
 
-def _note_versions(context: Any) -> None:
+def _note_versions(context: ComptimeContext) -> None:
     for node in _nodes(context):
         node.meta["fpar_version"] = _version(node)
 
 
-def _break_if_written(context: Any) -> None:
+def _break_if_written(context: ComptimeContext) -> None:
     for node in _nodes(context):
         data = (n for n in node.users if getattr(n.target, "__name__", "") == "_get_data_attr")
         if _version(node) != node.meta.pop("fpar_version", 0) or any(map(_version, data)):

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import threading
 
-from fpar._torch import checks, modules, transforms
+from fpar._torch import checks, transforms
 from fpar._torch.compatibility import reporting_changes
-from fpar._torch.patches import forward_mode, random_ops, random_state, shared_compiles
+from fpar._torch.patches import (
+    forward_mode,
+    functional_call,
+    module_hooks,
+    random_ops,
+    random_state,
+    shared_compiles,
+)
 
 _lock = threading.Lock()
 _ready = False
@@ -29,7 +36,7 @@ def _check_and_install() -> None:
             return
         checks.run(checks.BEFORE_PATCHING)
         with transforms.untransformed():
-            for patch in forward_mode, modules, random_ops, random_state:
+            for patch in forward_mode, functional_call, module_hooks, random_ops, random_state:
                 patch.install()
         checks.run(checks.AFTER_PATCHING)
         _ready = True
