@@ -2,25 +2,47 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= 2
+PYTEST := $(BIN)/pytest -q
+# By file, so that a module's fixtures are made once. In order, so that no slow file starts last.
+PARALLEL := $(PYTEST) -n $(WORKERS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-hosts test-mutations test-versions lint docs notebooks package bench
+.PHONY: demo test-quick test test-native test-gloo test-sim test-pretrained test-inductor
+.PHONY: test-hosts test-mutations test-versions lint docs notebooks package bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/digits.py
 
+test-quick: $(VENV)/.test
+	$(PARALLEL) --quick
+
 # The contract suite runs three times: here, on three processes, and on the simulated accelerator.
-test: $(VENV)/.test
-	$(BIN)/pytest -q
-	$(BIN)/pytest -q --backend=gloo tests/contract tests/distributed/in_job
+test: test-native test-gloo test-sim
+
+test-native: $(VENV)/.test
+	$(PARALLEL)
+
+test-gloo: $(VENV)/.test
+	$(PYTEST) --backend=gloo tests/contract tests/distributed/in_job
+
+test-sim: $(VENV)/.test
 	@if command -v g++ >/dev/null; then \
-		set -x; $(BIN)/pytest -q --backend=sim tests/simulator tests/contract; \
+		set -x; $(PARALLEL) --backend=sim tests/simulator tests/contract; \
 	else \
 		echo "SKIPPED: the simulator's tests need g++"; test -z "$$CI"; \
 	fi
 
+# Downloads three models from Hugging Face, and skips the tests of any that it cannot fetch.
+test-pretrained: $(VENV)/.test
+	$(PYTEST) -m pretrained
+
+# Needs g++.
+test-inductor: $(VENV)/.test
+	$(PYTEST) -m inductor
+
 # Two hosts in network namespaces. Needs root and iproute2.
 test-hosts: $(VENV)/.test
-	$(BIN)/pytest -q -m hosts
+	$(PYTEST) -m hosts
 
 # Remove each wait and record_stream in turn, and require the simulator's tests to notice.
 test-mutations: $(VENV)/.test
@@ -35,7 +57,7 @@ test-python-%: $(VENV)/.dev
 	$(BIN)/uv venv --clear --python $* .venv-$*
 	$(BIN)/uv pip install -q --compile-bytecode --python .venv-$* "$(TORCH)" -e ".[test]"
 	touch .venv-$*/.torch .venv-$*/.test
-	$(MAKE) test VENV=.venv-$*
+	$(MAKE) test test-inductor VENV=.venv-$*
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -46,11 +68,11 @@ docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
 
 notebooks: $(VENV)/.dev
-	$(BIN)/pytest -q -m notebooks
+	$(PYTEST) -m notebooks
 
 # Build the wheel, and run the README's example on it from outside the checkout.
 package: $(VENV)/.dev
-	$(BIN)/pytest -q -m package
+	$(PYTEST) -m package
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks

@@ -1,5 +1,6 @@
 """The `--backend` option, a seed for every test, and the fixtures that several folders use."""
 
+import os
 import signal
 import textwrap
 
@@ -17,10 +18,13 @@ def pytest_addoption(parser):
         default="native",
         help="sim installs the simulated accelerator; gloo runs the contract in three processes",
     )
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
 
 
 def pytest_cmdline_main(config):
     if config.getoption("--backend") == "gloo" and fpar.distributed.process_count() == 1:
+        if config.getoption("numprocesses", None):
+            raise pytest.UsageError("--backend=gloo starts its own processes. Leave out -n.")
         from tests.distributed.jobs import run_pytest
 
         return run_pytest(config.invocation_params.args)
@@ -29,9 +33,10 @@ def pytest_cmdline_main(config):
 def pytest_configure(config):
     # A shell's background job starts with Ctrl-C ignored, and the tests send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    config.addinivalue_line("markers", "one_process: it needs all its lanes in one process")
-    config.addinivalue_line("markers", "lanes_race: its lanes write to one tensor on purpose")
-    config.addinivalue_line("markers", "cpu_lanes: the simulator lacks its kernels")
+    if config.getoption("numprocesses", None):
+        # The workers inherit this. Their idle OpenMP threads would spin on each other's cores.
+        # OMP_WAIT_POLICY would stop that too, but it also turns off fpar's own spinning.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     if config.getoption("--backend") == "sim":
         from tests import simulator
 
@@ -43,6 +48,13 @@ def pytest_ignore_collect(collection_path, config):
         return True
     if "in_job" in collection_path.parts[-2:] and config.getoption("--backend") != "gloo":
         return True
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        is_slow = lambda item: item.get_closest_marker("slow") is not None
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,11 @@
 """What many tests share."""
 
 import inspect
+import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -36,7 +38,8 @@ def same(actual, expected, **options):
 def run_script(source, timeout=60):
     """Run Python in a process of its own, and return what it printed."""
     command = [sys.executable, "-W", "error::UserWarning", "-c", textwrap.dedent(source)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}  # From any folder.
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=env)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -113,6 +113,7 @@ def oracle():
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", range(len(CASES)), ids=[name for name, _ in CASES])
 def test_values_and_derivatives_equal_jaxs(oracle, case):
     actual = measure(with_fpar(), *CASES[case])

@@ -64,6 +64,7 @@ def compare(lanes, names, outer, inner):
     same(actual, expected, msg=lambda text: f"{inner} of {names} in {outer}: {text}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", OUTERMOST)
 def test_every_collective_under_every_pair_of_transforms(lanes, outer, request):
     inners = [inner for inner in INNER if not inner == outer == "functionalize"]  # As in torch.

@@ -39,6 +39,7 @@ def test_bad_options_are_refused(options, error):
         fpar.distributed.init(**options)
 
 
+@pytest.mark.slow
 def test_a_lost_process_is_named_in_every_other_without_waiting_for_the_timeout(tmp_path):
     ways = {"forward": "died", "backward": "died", "outside": "has left the job"}
     with running([sys.executable, "-m", "tests.distributed.losses", tmp_path, *ways]) as job:
@@ -69,6 +70,7 @@ fpar.scatter(torch.arange(4))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_new_process_can_take_the_place_of_a_lost_one(lost):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
@@ -83,6 +85,7 @@ def test_a_new_process_can_take_the_place_of_a_lost_one(lost):
             read_until(survivor, f"process {lost} has left the job after OSError: the disk is full")
 
 
+@pytest.mark.slow
 def test_the_page_gives_one_answer_under_python_and_torchrun(tmp_path):
     blocks = code_of(ROOT / "docs/distributed.md")
     script, launched = blocks.split("def experiment", 1)
@@ -96,6 +99,7 @@ def test_the_page_gives_one_answer_under_python_and_torchrun(tmp_path):
     assert "[(0, 45), (1, 45)]" in lines
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_killed_run_resumes_and_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     example = "--nproc-per-node=2", "--max-restarts=2", ROOT / "docs/examples/resume.py"

@@ -52,6 +52,7 @@ def test_a_local_function_runs_in_fresh_processes_that_listen_on_loopback_only()
     assert all_gone([report.pid for report in reports], seconds=0)
 
 
+@pytest.mark.slow
 def test_the_first_cause_is_raised_with_its_type_and_traceback():
     def divide(x):
         return x * (1 / (1 - process_index()))
@@ -62,6 +63,7 @@ def test_the_first_cause_is_raised_with_its_type_and_traceback():
     assert "in divide" in caught.value.__notes__[-1]
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_is_named():
     def fn():
         if process_index() == 1:
@@ -72,6 +74,7 @@ def test_a_process_that_dies_is_named():
         launch(fn, processes=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_no_worker_outlives_its_parent_or_an_interrupt(sent, tmp_path):
     handled = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"

@@ -17,6 +17,7 @@ import fpar
 from tests.helpers import CPUS, run_script, same
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_plain_torch_is_the_same_before_and_after_a_first_map():
     script = "from tests import plain_torch; plain_torch.main({!r})"

@@ -1,4 +1,4 @@
-"""Models from transformers, pretrained where they can be fetched, and always tiny and random."""
+"""Models from transformers, tiny and random, and pretrained under `make test-pretrained`."""
 
 import copy
 import math
@@ -13,7 +13,9 @@ import fpar
 from tests.helpers import CPUS
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.parametrize("size", ["tiny", "pretrained"])
+pytestmark = pytest.mark.parametrize(
+    "size", ["tiny", pytest.param("pretrained", marks=pytest.mark.pretrained)]
+)
 
 TEXTS = [
     "Each lane gets a few rows of the batch",

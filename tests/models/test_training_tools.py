@@ -44,6 +44,7 @@ def test_grad_scaler_skips_and_takes_the_same_steps(inside):
     assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_loader_workers_forked_after_a_call_can_use_fpar_too():
     run_script("""
         import torch, fpar

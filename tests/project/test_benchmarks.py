@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.pages import ROOT
 
 RIGGED = """
@@ -44,6 +46,7 @@ def python(*args):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_only_contenders_that_agree_are_timed():
     results = json.loads(python("-c", RIGGED))
     assert [name for name in results if "seconds" in results[name]] == ["first", "rounded"]
@@ -54,6 +57,7 @@ def test_only_contenders_that_agree_are_timed():
     assert results["absent"] == {"skipped": "no such device"}
 
 
+@pytest.mark.slow
 def test_a_partial_run_reports_its_targets_and_keeps_earlier_results(tmp_path):
     path = tmp_path / "results.json"
     earlier = {"section": "overhead", "glibc": "default", "workload": "psum", "contender": "jax"}

@@ -1,11 +1,8 @@
 """Every Python block in the README and the docs runs, in order, in one namespace a page."""
 
-import re
-
 import pytest
 
-from tests.helpers import run_script
-from tests.pages import ROOT, run_page
+from tests.pages import ROOT, assert_demo_learns, run_page
 
 # These need several processes, or are checked against one device, so other tests run them.
 ELSEWHERE = {"distributed.md", "recipes.md"}
@@ -20,8 +17,7 @@ def test_page_runs(page, tmp_path, monkeypatch):
     run_page(page)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_demo_learns_the_digits_with_the_one_device_gradient():
-    out = run_script((ROOT / "docs/examples/digits.py").read_text(), timeout=280)
-    assert float(re.search(r"accuracy: ([\d.]+)%", out)[1]) >= 97
-    assert float(re.search(r"gradient: (\S+)", out)[1]) < 1e-4
+    assert_demo_learns(ROOT / "docs/examples/digits.py")

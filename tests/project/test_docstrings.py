@@ -7,7 +7,7 @@ import torch
 
 import fpar
 from tests.helpers import public_names
-from tests.pages import ROOT
+from tests.pages import ROOT, assert_doctest_passes
 
 FIND = doctest.DocTestFinder().find
 EXAMPLES = [
@@ -20,9 +20,7 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("test", EXAMPLES, ids=lambda test: test.name)
 def test_example_prints_what_it_shows(test):
-    report = []
-    results = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, out=report.append)
-    assert not results.failed, "".join(report)
+    assert_doctest_passes(test)
 
 
 def test_no_example_is_left_out():

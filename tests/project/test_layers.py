@@ -47,7 +47,9 @@ def test_patches_of_torch_stay_in_one_folder(fpar_source):
     assert_none(layers.stray_patches(fpar_source))
 
 
-@pytest.mark.parametrize(("backend", "threads"), [("threads", 3), ("processes", 1)])
+@pytest.mark.parametrize(
+    ("backend", "threads"), [("threads", 3), pytest.param("processes", 1, marks=pytest.mark.slow)]
+)
 def test_layers_call_upward_only_through_declared_interfaces(backend, threads):
     command = [sys.executable, "-m", "tests.project.typical_calls", backend]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=110)

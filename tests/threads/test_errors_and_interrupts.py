@@ -100,6 +100,7 @@ def test_ctrl_c_does_not_wait_for_a_lane_that_cannot_be_stopped(set_threads):
     check_a_call()
 
 
+@pytest.mark.slow
 @posix
 def test_interrupts_at_random_moments_leave_everything_working():
     run_script("""

@@ -9,6 +9,7 @@ from tests.helpers import run_script
 posix = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, forks or signals")
 
 
+@pytest.mark.slow
 @posix
 def test_calls_work_in_a_forked_child():
     run_script("""
@@ -26,6 +27,7 @@ def test_calls_work_in_a_forked_child():
     """)
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize("called_before", [True, False])
 def test_a_forked_child_uses_openmp_only_if_the_parent_let_its_threads_go(called_before):

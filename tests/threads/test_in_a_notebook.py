@@ -109,6 +109,7 @@ ENDLESS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ENDLESS)
 def test_interrupted_cell_stops_and_the_next_one_is_right(kernel, cell):
     assert kernel.outputs(ENDLESS[cell], interrupt=True)["error"]["ename"] == "KeyboardInterrupt"

@@ -1,5 +1,7 @@
 """Importing fpar changes nothing, and its first use checks the internals of torch that it needs."""
 
+import pytest
+
 from tests.helpers import run_script
 
 
@@ -15,6 +17,7 @@ def test_importing_starts_no_thread_and_patches_nothing():
     """)
 
 
+@pytest.mark.slow
 def test_a_changed_torch_is_reported_on_first_use():
     out = run_script("""
         import torch, fpar

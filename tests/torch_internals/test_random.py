@@ -288,6 +288,7 @@ def test_a_function_that_uses_torch_random_can_still_be_pickled_by_value():
     assert fn() == torch.initial_seed()
 
 
+@pytest.mark.slow
 def test_lanes_work_where_torch_has_taken_the_spare_dispatch_key():
     script = """
 import torch
@@ -317,7 +318,9 @@ def fresh_compiler():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)]
+)
 def test_the_compiling_call_draws_what_later_calls_do(backend):
     compiled = torch.compile(noisy, backend=backend, fullgraph=True)
     assert_private(lambda: compiled(ones()))

@@ -227,6 +227,7 @@ def test_a_counter_moves_once_after_a_collective():
     assert model.calls == 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("compiled", ["module", "function"])
 @pytest.mark.parametrize("write", [None, "method", "data"])
