@@ -142,7 +142,6 @@ def test_busy_call_has_a_small_timeline(lanes, collectives, note):
     assert len(pickle.dumps(t)) < 300_000
 
 
-@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_profiler_names_lanes_and_collectives_and_sees_their_ops(capfd):
     step = fpar.grad_and_value(lambda w, x: fpar.psum((w * x).sin().sum()), devices=CPUS)
     for _ in range(2):  # The first must leave nothing behind for the second to count twice.

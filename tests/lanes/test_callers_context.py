@@ -86,7 +86,6 @@ def test_an_enclosing_checkpoint_gives_the_right_gradient():
         same(torch.autograd.grad(checkpoint(split, w, use_reentrant=False), w)[0], expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*Profiler clears events")  # torch 2.11 always says so.
 def test_the_profiler_sees_ops_in_every_lane():
     with torch.profiler.profile() as profile:
         fpar.data_parallel(lambda _, x: x.erfinv(), None, torch.rand(7), CPUS)

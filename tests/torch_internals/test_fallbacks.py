@@ -17,7 +17,6 @@ def profiled_sines():
     return sum(event.name == "aten::sin" for event in profile.events())
 
 
-@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 @pytest.mark.parametrize("symbol", profiler._NEEDED)
 def test_lanes_go_unprofiled_if_a_cpp_function_is_missing(symbol):
     with pytest.MonkeyPatch.context() as patch:
@@ -26,7 +25,6 @@ def test_lanes_go_unprofiled_if_a_cpp_function_is_missing(symbol):
     assert profiled_sines() == 3
 
 
-@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_lanes_go_unprofiled_if_the_debug_info_does_not_carry_the_profiler(monkeypatch):
     monkeypatch.setattr(profiler, "_GET_INFO", "no_info")
     monkeypatch.setattr(native.holding, "no_info", lambda: profiler._Object())
