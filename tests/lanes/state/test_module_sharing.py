@@ -410,3 +410,16 @@ def test_whole_batch_says_what_is_wrong_with_its_arguments(modules, options, err
         fpar.whole_batch(*modules, **options),
     ):
         in_lanes(nn.Flatten(0), {}, randn(7, 2))
+
+
+def test_a_tensor_attribute_can_be_given_as_none():
+    class Masked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mask = torch.zeros(())
+
+        def forward(self, x):
+            return x if self.mask is None else x * self.mask
+
+    f, x = fpar.functional(Masked()), torch.arange(6.0)
+    assert torch.equal(fpar.data_parallel(f, {"mask": None}, x, ["cpu"] * 3), x)
