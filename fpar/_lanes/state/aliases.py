@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -53,6 +53,11 @@ class _Alias(NamedTuple):
     base: Tensor  # The plain tensor that it stands for.
     label: Label
     owned_by_module: bool
+
+
+def _tracking_class(cls: type, notes_reads: bool) -> type:
+    """Return the copy-on-write class for `cls`, or `cls` if it is such a class or can have none."""
+    return cls if cls in cow.plain_classes else cow.copy_on_write_class(cls, notes_reads) or cls
 
 
 def owner_among(candidates: Sequence[Aliases], tensor: Tensor) -> Aliases | None:
@@ -101,33 +106,37 @@ class Aliases:
         move: bool,
         notes_reads: bool = False,
     ) -> list[Tensor]:
-        lane, made, keys = self._lane, self._replacements, list(map(id, tensors))
+        made, keys = self._replacements, list(map(id, tensors))
         new, where = dict(zip(keys, tensors)), dict(zip(keys, locations))
         for key in made.keys() & new.keys():
             del new[key], where[key]
         if new:
-            sources = list(new.values())
+            lane, sources = self._lane, list(new.values())
             local = self._moved.to_device(sources) if move else sources
             # An object that was made for this lane alone can be its own alias, which adds no node
             # to the graph. `own` has the source of each such object.
             own = lane.leaf_sources
             if not move and not own.keys() >= new.keys():
                 own = {**own, **self._table.arguments.own_objects(lane.index)}
-            with torch.enable_grad():
-                aliases = [t if id(t) in own else self._new_alias(t) for t in local]
-            classes: list[type] = list(map(type, aliases))
-            sources = list(map(own.get, new, sources))
+            aliases = self._new_aliases(local, own)
             group = _Group(
-                aliases, sources, classes, [], [*where.values()], describe, owned_by_module
+                aliases,
+                list(map(own.get, new, sources)),
+                list(map(type, aliases)),
+                versions(aliases),
+                list(where.values()),
+                describe,
+                owned_by_module,
             )
             self._groups.append(group)
             self._positions.clear()
             self._by_origin.clear()
-            for alias, tensor, cls in zip(aliases, local, classes):
-                if (alias is not tensor or id(tensor) in own) and cls not in cow.plain_classes:
-                    cow.set_class(alias, cow.copy_on_write_class(cls, notes_reads) or cls)
+            classes = {cls: _tracking_class(cls, notes_reads) for cls in set(group.classes)}
+            for alias, tensor, cls in zip(aliases, local, group.classes):
+                if alias is not tensor or id(tensor) in own:
+                    cow.set_class(alias, classes[cls])
             self._start_tracking(group)
-            if len(self._table.backend.devices) > 1 and not all(map(_requires_grad, new.values())):
+            if len(self._table.backend.devices) > 1 and not all(map(_requires_grad, sources)):
                 self._snapshot_small(group, local)
             made.update(zip(new, aliases))
         return list(map(made.__getitem__, keys))
@@ -135,17 +144,31 @@ class Aliases:
     def note_copies(self, buffers: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
         self._replacements.update(zip(map(id, buffers), copies))
 
-    def _new_alias(self, tensor: Tensor) -> Tensor:
-        """Return a second object for the tensor, or itself if that is needless or impossible."""
-        cls: type = type(tensor)
-        if cow.copy_on_write_class(cls) is None or not can_alias(tensor):
-            return tensor
-        if cls in cow.plain_classes:
-            if owner_among(self._running, tensor):  # An enclosing Module call protects it already.
-                return tensor
-            cls = cow.plain_classes[cls]
-        if not depth() or unwrapped(tensor) is not tensor:
-            return cow.alias_of(tensor, cls)
+    def _new_aliases(self, tensors: Sequence[Tensor], own: Container[int]) -> list[Tensor]:
+        """Return a second object for each tensor that needs one and can have one, else the tensor.
+
+        The new objects have ordinary classes.
+        """
+        aliases, is_transformed = list(tensors), depth() > 0
+        if not (wanted := [i for i, key in enumerate(map(id, tensors)) if key not in own]):
+            return aliases
+        with torch.enable_grad():
+            for i in wanted:
+                tensor = tensors[i]
+                cls: type = type(tensor)
+                if cow.copy_on_write_class(cls) is None or not can_alias(tensor):
+                    continue
+                if cls in cow.plain_classes:
+                    if owner_among(self._running, tensor):  # An enclosing call protects it already.
+                        continue
+                    cls = cow.plain_classes[cls]
+                if is_transformed and unwrapped(tensor) is tensor:
+                    aliases[i] = self._alias_from_outside_transforms(tensor, cls)
+                else:
+                    aliases[i] = cow.alias_of(tensor, cls)
+        return aliases
+
+    def _alias_from_outside_transforms(self, tensor: Tensor, cls: type) -> Tensor:
         with untransformed():
             alias = cow.alias_of(tensor, cls)
         (alias,) = writable(self._lane, [alias])
@@ -161,7 +184,6 @@ class Aliases:
             for alias, base in zip(group.aliases, bases):
                 if self.has(alias) and table.has_copy(index, base):
                     self._move_to_copy(alias, own_version=True)
-        group.versions.extend(versions(group.aliases))
 
     def _snapshot_small(self, group: _Group, tensors: Sequence[Tensor]) -> None:
         """Take snapshots of the shared tensors that a fused kernel could use as statistics."""

@@ -10,6 +10,7 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _BUILTIN_CLASSES = frozenset(cls for cls in vars(nn).values() if isinstance(cls,
 # These attributes hold functions, but cannot cause a write to a weight. A transformer layer's
 # activation function never sees a weight, and `Module.compile` does not change what is written.
 _HARMLESS = frozenset({"activation", "_compiled_call_impl"})
+_hook_tables = itemgetter(*hooks.TABLES)
 _new, _set = object.__new__, object.__setattr__
 
 
@@ -40,7 +42,6 @@ class Replica:
     Attributes:
         root: The copy of the Module itself, which behaves as the Module does.
         in_lane: Whether the replica was made in a lane.
-        modules: The original Module, and then its submodules.
         dicts: The `__dict__` of the copy of each of `modules`.
         by_original: The copy of each of `modules`, by the id of the original.
         settings: The attributes of `modules`, as they were when they were copied.
@@ -62,7 +63,7 @@ class Replica:
     def __init__(self, module: nn.Module, in_lane: bool) -> None:
         self.in_lane = in_lane
         self.settings = ModuleSettings()
-        self.modules = self.settings.modules
+        self._records = self.settings.records
         self.dicts: list[Table] = []
         self.by_original: dict[int, nn.Module] = {}
         self.tables: list[Table] = []
@@ -96,60 +97,57 @@ class Replica:
     def _copy(self, module: nn.Module, prefix: str) -> nn.Module:
         # This runs for every submodule on every call, so it avoids helper functions.
         cls: type = type(module)
-        state = module.__dict__.copy()
-        children, names, settings = state["_modules"], tuple(state), self.settings
-        builtin = cls in _BUILTIN_CLASSES
+        builtin = cls if cls in _BUILTIN_CLASSES else None
         if not builtin and issubclass(cls, ScriptModule):  # Its state is in C++.
             self.scripted.append(prefix)
             return module
-        settings.modules.append(module)
-        settings.prefixes.append(prefix)
-        settings.names.append(names)
-        settings.values += state.values()
+        state = module.__dict__.copy()
+        names, children = tuple(state), state["_modules"]
+        self._records.append((module, prefix, names))
+        self.settings.values += state.values()
 
         copy = _new(cls) if builtin else self._new_custom(cls, state)
         _set(copy, "__dict__", state)
-        self.by_original[id(module)] = copy
+        self.by_original[key := id(module)] = copy
+        state.setdefault(ORIGINAL, key)
         self.dicts.append(state)
-        if ORIGINAL not in state:
-            state[ORIGINAL] = id(module)
-        if builtin and "max_norm" in state and state["max_norm"] is not None:
+        if "max_norm" in state and builtin and state["max_norm"] is not None:
             self._has_max_norm = True
 
-        if (
-            state["_forward_hooks"]
-            or state["_forward_pre_hooks"]
-            or state["_backward_hooks"]
-            or state["_backward_pre_hooks"]
-            or not self.in_lane
-        ):
+        if any(_hook_tables(state)) or not self.in_lane:
             self._copy_hooks(module, state)
-        for name in _open_attributes(names, cls if builtin else None):
+        for name in _open_attributes(names, builtin):
             if (held := type(state[name])) not in ATOMS and (
                 held is not tuple or not ATOMS.issuperset(map(type, state[name]))
             ):
                 self._note_attribute(state, name)
 
-        slots = self.slots
         parameters = state["_parameters"] = state["_parameters"].copy()
+        buffers = state["_buffers"] = state["_buffers"].copy()
+        copies: Table = {}
+        state["_modules"] = copies
+        self.tables += copies, parameters, buffers
         for name in parameters:
             if (tensor := parameters[name]) is not None:
-                slots[prefix + name] = parameters, name, tensor
-        buffers = state["_buffers"] = state["_buffers"].copy()
+                self.slots[prefix + name] = parameters, name, tensor
         if buffers:
             self.buffered.append((module, prefix, buffers))
             for name in buffers:
                 if (tensor := buffers[name]) is not None:
-                    slots[prefix + name] = buffers, name, tensor
-        copies = state["_modules"] = {}
-        self.tables += copies, parameters, buffers
+                    self.slots[prefix + name] = buffers, name, tensor
         for name in children:
-            child = children[name]
-            if id(child) in self.by_original:
+            if (child := children[name]) is None:
+                copies[name] = None
+            elif id(child) in self.by_original:
                 copies[name] = self._add_names(child, f"{prefix}{name}.")
             else:
-                copies[name] = None if child is None else self._copy(child, f"{prefix}{name}.")
+                copies[name] = self._copy(child, f"{prefix}{name}.")
         return copy
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The original Module and then its submodules, in the same order as `dicts`."""
+        return [module for module, _, _ in self._records]
 
     def _new_custom(self, cls: type, state: Table) -> nn.Module:
         """Return an empty instance of a class that is not from `torch.nn`."""
@@ -222,7 +220,7 @@ class Replica:
     def label(self, table: Table, key: str) -> Label:
         """Return the label for an entry in a copy's `__dict__`, parameters or buffers."""
         if not self._owners:
-            for module, prefix, state in zip(self.modules, self.settings.prefixes, self.dicts):
+            for (module, prefix, _), state in zip(self._records, self.dicts):
                 self._owners[id(state)] = "attribute", module, prefix
                 self._owners[id(state["_parameters"])] = "parameter", module, prefix
                 self._owners[id(state["_buffers"])] = "buffer", module, prefix

@@ -30,25 +30,22 @@ class ModuleSettings:
     Every call needs one, so it is kept in flat lists that are cheap to fill and to compare.
 
     Attributes:
-        modules: The Module that was called, and then its submodules.
-        prefixes: The path of each of those Modules.
-        names: The names of each Module's attributes.
+        records: The Module that was called and then its submodules, each with its path and the
+            names of its attributes.
         values: The values of all their attributes, in the same order.
         derived: The attributes that torch's own code assigns, each as a Module's id and a name.
     """
 
-    __slots__ = ("derived", "modules", "names", "prefixes", "values")
+    __slots__ = ("derived", "records", "values")
 
     def __init__(self) -> None:
-        self.modules: list[nn.Module] = []
-        self.prefixes: list[str] = []
-        self.names: list[tuple[str, ...]] = []
+        self.records: list[tuple[nn.Module, str, tuple[str, ...]]] = []
         self.values: list[Any] = []
         self.derived: set[tuple[int, str]] = set()
 
     @property
     def root(self) -> nn.Module:
-        return self.modules[0]
+        return self.records[0][0]
 
     def is_identical_to(self, other: ModuleSettings) -> bool:
         """Return whether both snapshots hold the very same objects."""
@@ -87,7 +84,7 @@ class ModuleSettings:
 
     def _states(self) -> Iterator[tuple[str, nn.Module, Table]]:
         values = iter(self.values)
-        for prefix, module, names in zip(self.prefixes, self.modules, self.names):
+        for module, prefix, names in self.records:
             yield prefix, module, dict(zip(names, islice(values, len(names))))
 
 

@@ -160,16 +160,17 @@ class Weights:
         Of the buffers, only `buffers` count as weights.
         """
         buffer_tables = {id(table) for _, _, table in self.replica.buffered}
+        slots = self.replica.slots.values()
         weights = [
-            (t, key) for t, key, _ in self.replica.slots.values() if id(t) not in buffer_tables
+            (t, k) for t, k, _ in slots if t.get(k) is not None and id(t) not in buffer_tables
         ]
-        own_ids, own, passed = self.own, [], []
-        for location in weights + buffers:
-            tensor = location[0].get(location[1])
-            if id(tensor) in own_ids:
-                own.append(location)
-            elif tensor is not None:
-                passed.append(location)
+        weights += buffers
+        if not self.own:
+            return [], weights
+        own: list[Location] = []
+        passed: list[Location] = []
+        for location, key in zip(weights, map(id, _load(weights))):
+            (own if key in self.own else passed).append(location)
         return own, passed
 
     def _make_aliases(
