@@ -137,6 +137,17 @@ def test_a_snapshot_that_a_lane_made_may_be_freed_while_the_caller_compares_it()
     fpar.parallel_apply(run, devices=[A, A], streams=[torch.Stream(A), torch.Stream(A)])
 
 
+def test_a_lane_may_free_the_memory_of_a_buffer_that_it_got_through_a_closure():
+    def double(module):
+        module.state.data = module.state * 2
+
+    model, given = torch.nn.Identity(), {"state": ones()}
+    model.register_buffer("state", ones())
+    run = lambda: fpar.functional(model, double)(given)
+    fpar.parallel_apply(run, devices=[A, A], streams=[torch.Stream(A), torch.Stream(A)])
+    assert given["state"].tolist() == [2] * 4
+
+
 def test_the_last_reports_wait_for_their_device():
     reported = []
     _alerts.when_known(ones(), lambda values, _: reported.append(values))

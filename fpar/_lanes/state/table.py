@@ -186,6 +186,8 @@ class StateTable:
             copy = entry.copies[index]
         elif is_local and entry.before is not target and not entry.copies:
             copy = target  # This is the ambiguous case in the class's docstring.
+            # The Module may free the target's memory by assigning to `.data`, on the lane's stream.
+            streams.record([target], lane.place)
         elif base.device == lane.device and entry.before is original:
             (copy,) = move([base], lane.place, lane.place, copy=True)
         else:
