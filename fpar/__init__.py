@@ -24,7 +24,7 @@ from fpar._moves import gather, reduce, replicate, scatter
 from fpar._prefetch import prefetch
 from fpar._shards import Shards
 from fpar._trace import trace
-from fpar._training.step import grad_and_value
+from fpar._training.api import grad_and_value
 from fpar._trees.mapping import tree_leaves, tree_map
 
 __all__ = [

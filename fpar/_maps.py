@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fpar._backends import Preparing, open_backend
 from fpar._devices.discovery import (
     CPU,
     DeviceLike,
@@ -20,21 +21,18 @@ from fpar._devices.discovery import (
 from fpar._devices.discovery import devices as default_devices
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane
-from fpar._moves import Sizes
 from fpar._partition.argument import Argument
-from fpar._partition.join import Rules, join
-from fpar._partition.options import check_dims
+from fpar._partition.join import Rules, join, keep
+from fpar._partition.options import Sizes, check_dims
 from fpar._partition.weights import check_weight, normalized_weights, weigh
 from fpar._shards import Shards
 from fpar._spans import span
-from fpar._threads.backend import Preparing, open_backend
 from fpar._threads.backward import backward_in_lanes
 from fpar._torch.compiling import eager
-from fpar._trees.structure import Prefix, flatten, is_single
+from fpar._trees.structure import flatten, is_single
 
 IN_WORDS = (None, "items")
 OUT_WORDS = (None, "items", "sum", "mean", "max", "min", "stack", "keep")
-_KEEP = Prefix("out_dims", "keep")
 
 
 @eager
@@ -78,8 +76,7 @@ def parallel_apply(
         return lane.invoke(functions[lane.index], *call.args[lane.index])
 
     with span("call", caller), call:
-        results = call.run(work)
-        return join(backend, results, "output", Rules(_KEEP), backend.output_device)
+        return keep(backend, call.run(work))
 
 
 @eager
@@ -130,7 +127,7 @@ def data_parallel(
         dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
         batch = Argument(inputs, caller, "inputs", dims, copy=True)
         arguments = [Argument(params, caller, "params"), batch]
-        backend = open_backend(caller, devices, streams, arguments)
+        backend = open_backend(caller, devices, streams, arguments, _common_options(rules, weight))
         call = Call(backend, arguments, batch, sizes, skip_idle=True)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
     return _map(call, fn, rules, weigh_args, output_device)
@@ -176,13 +173,15 @@ def spmd(
     check_weight(weight, caller)
     dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
     rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad)
+    options = _common_options(rules, weight)
 
     @eager
     def mapped(*args: Any, **kwargs: Any) -> Any:
         with Preparing(caller, devices, args, kwargs):
             argument = Argument(args, caller, "args", dims, fields=True)
-            arguments, keywords = with_keywords([argument], kwargs)
-            backend = open_backend(caller, devices, streams, arguments)
+            keywords = Argument(kwargs, caller, "kwargs") if kwargs else None
+            arguments = [argument, keywords] if keywords else [argument]
+            backend = open_backend(caller, devices, streams, arguments, options)
             call = Call(backend, arguments, argument, sizes, axis_name=axis_name, keywords=keywords)
         return _map(call, fn, rules, weight, output_device)
 
@@ -219,56 +218,76 @@ def pmap(
     devices = _check_map(caller, fn, axis_name, devices)
     dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
     rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), new_dim=True)
+    options = _common_options(rules, None)
 
     @eager
     def mapped(*args: Any, **kwargs: Any) -> Any:
         with Preparing(caller, devices, args, kwargs):
             argument = Argument(args, caller, "args", dims, fields=True, squeeze=True)
-            arguments, keywords = with_keywords([argument], kwargs)
-            backend = open_backend(caller, devices or _one_each(arguments), streams, arguments)
-            count = len(backend.devices)
-            if argument.rows not in (None, count):
+            keywords = Argument(kwargs, caller, "kwargs") if kwargs else None
+            arguments = [argument, keywords] if keywords else [argument]
+            lanes = devices or _one_each(arguments)
+            backend = open_backend(caller, lanes, streams, arguments, options)
+            count, rows = len(backend.devices), argument.plan.rows
+            if rows not in (None, count):
                 raise ValueError(
-                    f"{caller}: {argument.path(argument.split[0])} has {argument.rows} entries "
+                    f"{caller}: {argument.path(argument.plan.first_split)} has {rows} entries "
                     f"along its mapped dimension, but there are {count} devices. Reshape it, or "
                     "use spmd."
                 )
-            batch, sizes = (argument, [1] * count) if argument.split else (None, None)
+            batch, sizes = (None, None) if rows is None else (argument, [1] * count)
             call = Call(backend, arguments, batch, sizes, axis_name=axis_name, keywords=keywords)
         return _map(call, fn, rules, None, None)
 
     return named_after(fn, mapped)
 
 
-def _map(call: Call, fn: Callable[..., Any], rules: Rules, weight: Any, output_device: Any) -> Any:
-    backend = call.backend
-    device = backend.output_device
+def _common_options(rules: Rules, weight: object) -> dict[str, object]:
+    """The options that decide what is sent in a job, on which all processes must agree."""
+    given = weight is not None
+    return {"out_dims": rules.dims.value, "pad": rules.pad, "whether weight is given": given}
+
+
+def _map(
+    call: Call,
+    fn: Callable[..., Any],
+    rules: Rules,
+    weight: Callable[..., Any] | None,
+    output_device: DeviceLike | None,
+) -> Any:
+    """Run `fn` in the call's lanes, and join what it returns."""
+    backend, device = call.backend, call.backend.output_device
     if output_device is not None:
         with Preparing(backend.caller, backend.devices):
             device = resolve_device(output_device, backend.caller, "output_device")
 
+    def work(lane: Lane) -> Any:
+        return lane.invoke(call.with_keywords(fn, lane.index), *call.args[lane.index])
+
     with span("call", backend.caller), call:
-        weights = None
-        backend.expect("whether weight is given", weight is not None)
-        if weight is not None:  # Before `fn`, which may write to its shard.
-            bound = lambda lane: call.with_keywords(weight, lane)(*call.args[lane])
-            weights = [value for (value,) in weigh(backend, bound, {i: [[i]] for i in call.args})]
-        results = call.run(
-            lambda lane: lane.invoke(call.with_keywords(fn, lane.index), *call.args[lane.index])
-        )
-        if (dims := rules.dims.value) != "keep":
-            rules = rules._replace(
-                normalized_weights=functools.partial(_lane_shares, call, rules, weights)
-            )
-            if is_single(dims) or "keep" not in flatten(dims, "", "")[0]:
-                # Kept outputs stay in the graph as they are: one may be differentiated by another.
-                results = backward_in_lanes(call, results)
+        # The weights come first, because `fn` may write to its shard.
+        weights = None if weight is None else _weigh(call, weight)
+        results = call.run(work)
+        if not _keeps_any(rules.dims.value):
+            # Kept outputs stay in the graph as they are: one may be differentiated by another.
+            results = backward_in_lanes(call, results)
         with span("move", "gather"):
-            return join(backend, results, "output", rules, device)
+            in_mean = functools.partial(_weights_in_mean, call, rules, weights)
+            return join(backend, results, "output", rules, device, in_mean)
 
 
-def _lane_shares(call: Call, rules: Rules, weights: list[float] | None) -> list[float]:
-    resident = any(map(Argument.batch_is_resident, call.arguments))
+def _keeps_any(dims: Any) -> bool:
+    return dims == "keep" or (not is_single(dims) and "keep" in flatten(dims, "", "")[0])
+
+
+def _weigh(call: Call, weight: Callable[..., Any]) -> list[float]:
+    each = {i: [functools.partial(call.with_keywords(weight, i), *x)] for i, x in call.args.items()}
+    return [value for (value,) in weigh(call.backend, each)]
+
+
+def _weights_in_mean(call: Call, rules: Rules, weights: list[float] | None) -> list[float]:
+    """Each lane's weight in a mean: the user's, or else its rows, or else an equal one."""
+    resident = any(argument.plan.has_resident_rows for argument in call.arguments)
     ambiguous = resident and weights is None and not rules.new_dim
     rows = call.known_rows('"mean"') if ambiguous else call.rows
     return normalized_weights(weights, rows, [1] * len(call.backend.devices))
@@ -276,23 +295,13 @@ def _lane_shares(call: Call, rules: Rules, weights: list[float] | None) -> list[
 
 def _one_each(arguments: list[Argument]) -> Sequence[torch.device] | None:
     """A default device for each entry of pmap's mapped dimension."""
-    argument = arguments[0]
-    if any(other.resident for other in arguments) or not argument.rows:
+    rows = arguments[0].plan.rows
+    if any(argument.plan.resident for argument in arguments) or not rows:
         return None
     found = default_devices()
     if type(found) is not tuple:
         return found
-    return default_devices("cpu", argument.rows) if found[0] is CPU else found[: argument.rows]
-
-
-def with_keywords(
-    arguments: list[Argument], kwargs: dict[str, Any]
-) -> tuple[list[Argument], Argument | None]:
-    """The arguments, followed by one for the keywords if there are any. Those are never split."""
-    if not kwargs:
-        return arguments, None
-    keywords = Argument(kwargs, arguments[0].caller, "kwargs")
-    return [*arguments, keywords], keywords
+    return default_devices("cpu", rows) if found[0] is CPU else found[:rows]
 
 
 def named_after(fn: Callable[..., Any], mapped: Callable[..., Any]) -> Callable[..., Any]:
@@ -313,7 +322,9 @@ def check_function(fn: Any, caller: str, modules: bool = False) -> None:
         raise TypeError(f"{caller}: fn must be callable, not a {type(fn).__name__}.")
 
 
-def _check_map(caller: str, fn: Any, axis_name: Any, devices: Any) -> Any:
+def _check_map(
+    caller: str, fn: Any, axis_name: object, devices: Devices | None
+) -> Sequence[torch.device] | None:
     check_function(fn, caller)
     if isinstance(axis_name, Sequence) and not isinstance(axis_name, str):
         raise TypeError(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fpar._backends import Preparing, open_backend
 from fpar._comm.backend import Backend
 from fpar._devices.discovery import CPU, DeviceLike, Devices, Streams, resolve_device
 from fpar._devices.streams import CPU_PLACE
@@ -15,17 +16,14 @@ from fpar._devices.transfer import move
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
 from fpar._partition.join import Rules, join
-from fpar._partition.options import check_dims, plan_sizes
+from fpar._partition.options import Sizes, check_dims, plan_sizes
 from fpar._shards import Shards, entries, make_shards
 from fpar._spans import span
-from fpar._threads.backend import Preparing, open_backend
 from fpar._torch.compiling import eager
 from fpar._trees.leaves import holds_tensors, is_sequence, keep_subclass
 from fpar._trees.mapping import map_together, tree_leaves
 from fpar._trees.reductions import check_op
 from fpar._trees.structure import Prefix, flatten
-
-Sizes = Sequence[int] | Callable[[int], Sequence[int]]
 
 
 @eager
@@ -58,7 +56,8 @@ def scatter(
         argument = Argument(tree, "scatter", "tree", dims, copy=True)
         backend = open_backend("scatter", devices, streams, [argument])
     with backend:
-        return _distribute(argument, backend, plan_sizes(argument, backend, sizes, strict=False))
+        rows = plan_sizes(argument, backend, sizes, strict=False)
+        return _distribute(argument, backend, rows, guard=False)
 
 
 @eager
@@ -89,15 +88,15 @@ def replicate(
     with Preparing("replicate", devices, tree):
         argument = Argument(tree, "replicate", "tree", copy=True)
         _check_copyable(argument)
-        backend = open_backend("replicate", devices, streams, [argument])
+        backend = open_backend("replicate", devices, streams, [argument], from_first_process=True)
     with backend:
         if not detach:
             return _distribute(argument, backend)
         originals = list(argument.leaves)
-        tensors = [originals[i] for i in argument.copied]
+        tensors = [originals[i] for i in argument.plan.copied]
         detached = {id(tensor): keep_subclass(tensor.detach(), tensor) for tensor in tensors}
         argument.leaves = [detached.get(id(leaf), leaf) for leaf in originals]
-        trainable = [i for i in argument.copied if originals[i].requires_grad]
+        trainable = [i for i in argument.plan.copied if originals[i].requires_grad]
         return _distribute(argument, backend, trainable=trainable)
 
 
@@ -130,7 +129,7 @@ def gather(
     """
     with Preparing("gather", (), shards):
         dims = check_dims(dim, "gather", "dim", (None, "items", "stack"))
-    return _bring_home("gather", shards, device, Rules(dims, pad), non_blocking, streams)
+    return _join_all("gather", shards, device, Rules(dims, pad), non_blocking, streams)
 
 
 @eager
@@ -159,7 +158,7 @@ def reduce(
     """
     with Preparing("reduce", (), shards):
         check_op(op, "reduce")
-    return _bring_home("reduce", shards, device, Rules(Prefix("op", op)), non_blocking, streams)
+    return _join_all("reduce", shards, device, Rules(Prefix("op", op)), non_blocking, streams)
 
 
 def _check_copyable(argument: Argument) -> None:
@@ -176,10 +175,13 @@ def _distribute(
     argument: Argument,
     backend: Backend,
     sizes: list[int] | None = None,
+    *,
+    guard: bool = True,
     trainable: Sequence[int] = (),
 ) -> Shards[Any]:
+    """Deliver the argument as `Shards`. The leaves at the `trainable` positions require grad."""
     with span("move", backend.caller):
-        delivery = Delivery(argument, backend, sizes, guard=backend.caller == "replicate")
+        delivery = Delivery(argument, backend, sizes, guard=guard)
         for leaves in delivery.leaves.values():
             for position in trainable:
                 leaves[position].requires_grad_()
@@ -187,9 +189,15 @@ def _distribute(
     return make_shards(trees, backend.devices, argument.layout(sizes))
 
 
-def _bring_home(
-    caller: str, tree: Any, device: Any, rules: Rules, non_blocking: bool, streams: Any
+def _join_all(
+    caller: str,
+    tree: Any,
+    device: DeviceLike | None,
+    rules: Rules,
+    non_blocking: bool,
+    streams: Streams | None,
 ) -> Any:
+    """The tree with each `Shards` in it joined into one tree."""
     with Preparing(caller, (), tree):
         target = None if device is None else resolve_device(device, caller, "device")
         if type(tree) is not Shards:
@@ -228,15 +236,16 @@ def _join_shards(
     rules: Rules,
     target: torch.device | None,
     non_blocking: bool,
-    streams: Any,
+    streams: Streams | None,
 ) -> Any:
     with Preparing(caller, shards.devices):
-        backend = open_backend(caller, shards.devices, streams)
+        options = {rules.dims.option: rules.dims.value, "pad": rules.pad}
+        backend = open_backend(caller, shards.devices, streams, (), options)
     with backend:
         trees = {lane: backend.to_lane(lane, tree) for lane, tree in entries(shards).items()}
         if not (non_blocking and target is CPU):
             return join(backend, trees, name, rules, target or backend.output_device)
-        # The host could not join what it has not waited for.
+        # The CPU cannot join tensors that it has not waited for, so they are joined first.
         download = lambda tensors: move(tensors, CPU_PLACE, non_blocking=True)
         return map_together(
             download, join(backend, trees, name, rules, backend.output_device), caller

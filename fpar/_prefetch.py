@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fpar._backends import Preparing, open_backend
 from fpar._devices import streams
-from fpar._devices.discovery import Devices, JobDevices, is_integer, resolve_devices
-from fpar._moves import Sizes
+from fpar._devices.discovery import Devices, JobDevices, resolve_devices
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
-from fpar._partition.options import check_dims, plan_sizes
+from fpar._partition.options import Sizes, check_dims, plan_sizes
 from fpar._shards import Shards, make_shards
 from fpar._spans import span
-from fpar._threads.backend import Preparing, open_backend
 from fpar._torch.compiling import eager
 from fpar._torch.transforms import is_differentiated
-from fpar._trees.leaves import is_array
+from fpar._trees.leaves import is_array, is_integer
 from fpar._trees.mapping import tree_leaves
 from fpar._trees.structure import Prefix, flatten
 

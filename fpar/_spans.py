@@ -81,11 +81,6 @@ def span(kind: Kind, name: str, lane: LaneInfo | None = None) -> AbstractContext
     return _recorded(kind, name, lane) if listeners.get() or profiling() else _UNWATCHED
 
 
-def lane_number(lane: LaneInfo) -> int:
-    """Return `lane.number`."""
-    return lane.number
-
-
 @contextlib.contextmanager
 def _recorded(kind: Kind, name: str, lane: LaneInfo | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fpar._backends import open_backend
 from fpar._devices.discovery import Devices
 from fpar._layout import Split
 from fpar._maps import IN_WORDS, OUT_WORDS, check_function, data_parallel
@@ -22,7 +23,6 @@ from fpar._testing.compare import first_difference, state_difference
 from fpar._testing.copy_check import check_links
 from fpar._testing.state import SharedState
 from fpar._testing.trial import CALLER, Result, Trial
-from fpar._threads.backend import open_backend
 from fpar._trees.leaves import is_number
 from fpar._trees.mapping import tree_leaves
 from fpar._trees.rows import balanced
@@ -126,9 +126,9 @@ def _plan_trial(
     shared, batch = Argument(params, CALLER, "params"), Argument(inputs, CALLER, "inputs", dims)
     backend = open_backend(CALLER, devices, None, [shared, batch])
     pieces: dict[str, Split] = {}
-    if shared.resident:
+    if shared.plan.resident:
         params = _gather_params(shared, pieces)
-    if batch.resident:
+    if batch.plan.resident:
         inputs = gather(inputs, dim=dims.value)
         batch = Argument(inputs, CALLER, "inputs", dims)
     lanes, sizes = backend.devices, options.get("sizes")
@@ -138,7 +138,7 @@ def _plan_trial(
     if may_add_lanes and len(lanes) < (3 if devices is None else 2):
         lanes = (tuple(lanes) * 3)[:3]
     if sizes is None:
-        sizes = _uneven_sizes(batch.rows or 0, len(lanes))
+        sizes = _uneven_sizes(batch.plan.rows or 0, len(lanes))
     else:
         sizes = plan_sizes(batch, backend, sizes, strict=True) or []
     if sum(map(bool, sizes)) < 2:
@@ -174,7 +174,7 @@ def _gather_params(params: Argument, pieces: dict[str, Split]) -> Any:
                 f"{CALLER}: the replicas in {name} are not the same ({error})\nLikely cause: they "
                 "have drifted apart, or they are pieces that need fpar.Shards(..., like=old)."
             ) from error
-    return params.structure.build(leaves)
+    return params.plan.structure.build(leaves)
 
 
 def _uneven_sizes(rows: int, lanes: int) -> list[int]:

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from fpar._collectives.replay import asks_the_map
+from fpar._collectives.replay import replayable
 from fpar._lanes.lane import Lane, current_lane
 from fpar._torch.graph import backward_id
 
 
-@asks_the_map
+@replayable
 def axis_index(axis_name: Hashable = None) -> int:
     """This lane's number, from 0.
 
     >>> list(fpar.parallel_apply(fpar.axis_index, devices=["cpu"] * 3))
     [0, 1, 2]
     """
-    return running_lane("axis_index", axis_name).index
+    return running_lane("axis_index", axis_name).communicator.rank
 
 
-@asks_the_map
+@replayable
 def axis_size(axis_name: Hashable = None) -> int:
     """The number of lanes that are running. Those skipped for want of rows do not count."""
-    return len(running_lane("axis_size", axis_name).call.backend.devices)
+    return running_lane("axis_size", axis_name).communicator.size
 
 
-@asks_the_map
+@replayable
 def row_offset(axis_name: Hashable = None) -> int:
     """The index in the whole batch of this lane's first row.
 
@@ -33,10 +33,11 @@ def row_offset(axis_name: Hashable = None) -> int:
     tensor([0, 3, 5])
     """
     lane = running_lane("row_offset", axis_name)
-    return sum(lane.call.known_rows("row_offset")[: lane.index]) + lane.rows_done
+    return sum(lane.call.known_rows("row_offset")[: lane.communicator.rank]) + lane.rows_done
 
 
 def running_lane(caller: str, axis_name: Hashable, collective: bool = False) -> Lane:
+    """The lane that called `caller`, after checking the axis and that collectives may be used."""
     lane = current_lane()
     if lane is None and backward_id() >= 0:
         raise RuntimeError(

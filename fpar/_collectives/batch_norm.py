@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fpar._collectives.operands import Operands
-from fpar._collectives.replay import asks_the_map, has_all_rows, replaying
+from fpar._collectives.replay import has_all_rows, replayable, replaying
 from fpar._lanes.lane import current_lane
 from fpar._torch import checkpoints, transforms
 from fpar._torch.compiling import eager, never_compiled
@@ -97,8 +97,8 @@ def _normalise(
             "sync_batch_norm: Expected more than 1 value per channel when training, but all lanes "
             "together have 1. Use a larger batch, or evaluation mode."
         )
-    # Moments about a first guess at the mean do not cancel. The result does not depend on the
-    # guess, so that needs no backward.
+    # Taking the moments about a first estimate of the mean avoids catastrophic cancellation. The
+    # result does not depend on that estimate, so it needs no backward.
     guess = total / max(count, 1)
     x = x - per_channel(guess)
     error, square = _psum(torch.stack([x.sum(dims), (x * x).sum(dims)])) / max(count, 1)
@@ -113,17 +113,17 @@ def _normalise(
     return (x * per_channel(scale) + per_channel(shift)).to(input.dtype)
 
 
-@asks_the_map
+@replayable
 def _psum(statistics: Any) -> Any:
     """`psum`, under a name that the user will know in an error."""
     operands = Operands("sync_batch_norm", statistics, None)
-    return operands.result(operands.sum(operands.tensors), sum)
+    return operands.result(operands.all_reduce(operands.tensors), sum)
 
 
 def _update(running: list[Tensor], batch: list[Tensor], momentum: float) -> None:
     if (lane := current_lane()) is None:
         return  # A recomputation after the call, whose buffers have been merged already.
-    # Lanes may share them, if they did not come through a Module's shell.
+    # Lanes may share them, if they did not come through a Module's replica.
     running = lane.state.copy_buffers(lane, running, [LOOSE_STATISTIC] * 2, [False] * 2)
     for buffer, value in zip(running, batch):
         value = buffer.detach().to(value.dtype).lerp(value, momentum)

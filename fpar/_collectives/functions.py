@@ -1,11 +1,10 @@
 """What lanes can do together, inside a running function.
 
-All of it rests on two linear operations, a sum and an exchange, whose derivatives are known.
+Each is one of the communicator's primitives between ordinary ops, so none needs derivative code.
 """
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import repeat
@@ -16,33 +15,27 @@ from torch import Tensor
 
 from fpar._collectives.axis import running_lane
 from fpar._collectives.operands import Operands
-from fpar._collectives.replay import asks_the_map
-from fpar._comm.communicator import Signature
-from fpar._devices.discovery import is_integer
+from fpar._collectives.replay import replayable
+from fpar._comm.signature import Signature
 from fpar._devices.streams import current
-from fpar._devices.transfer import add, mute
-from fpar._lanes.lane import Lane
+from fpar._devices.zeros import zeros_with_no_gradient, zeros_with_zero_gradient
 from fpar._partition.weights import as_weight, normalized_weights
-from fpar._torch.linear import Columns, Linear, apply
 from fpar._trees import rows
+from fpar._trees.leaves import is_integer
 from fpar._trees.reductions import check_op, combine, mean_from_sum, summable, widened
 
-_WIDE = (torch.float32, torch.float64, torch.bfloat16)
 
-
-@asks_the_map
+@replayable
 def psum(tree: Any, axis_name: Hashable = None) -> Any:
     """The sum over lanes, with the same bits in each. Its backward is `psum`.
 
     >>> fpar.pmap(fpar.psum, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
     tensor([6, 6, 6])
     """
-    if _is_bare(tree):
-        return _sum_bare(running_lane("psum", axis_name, True), "psum", tree)
     return _reduce(Operands("psum", tree, axis_name), "sum")
 
 
-@asks_the_map
+@replayable
 def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | None = None) -> Any:
     """The mean over lanes.
 
@@ -56,33 +49,31 @@ def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | Non
         weight: This lane's weight, a constant; by default all count alike. A lane of weight 0
             adds nothing, even if its value is NaN.
     """
-    if weight is None and _is_bare(tree):
-        lane = running_lane("pmean", axis_name, True)
-        return _sum_bare(lane, "pmean", tree) / len(lane.call.backend.devices)
     if weight is None:
         return _reduce(Operands("pmean", tree, axis_name), "mean")
     operands = Operands("pmean", tree, axis_name, "weight=...")
-    weights = operands.share(as_weight(weight, "pmean", operands.lane.index))
-    parts = normalized_weights(weights, operands.lane.call.rows, [1] * operands.size)
-    part = parts[operands.lane.index]
-    terms = [t * part for t in (operands.tensors if part else mute(operands.tensors))]
+    rank, size = operands.communicator.rank, operands.communicator.size
+    weights = operands.all_gather_object(as_weight(weight, "pmean", rank))
+    parts = normalized_weights(weights, operands.lane.call.rows, [1] * size)
+    tensors = operands.tensors if parts[rank] else zeros_with_no_gradient(operands.tensors)
+    terms = [tensor * parts[rank] for tensor in tensors]
     mean = lambda values: sum(part * value for part, value in zip(parts, values) if part)
-    return operands.result(operands.sum(terms), mean)
+    return operands.result(operands.all_reduce(terms), mean)
 
 
-@asks_the_map
+@replayable
 def pmax(tree: Any, axis_name: Hashable = None) -> Any:
     """The largest over lanes, element by element. Lanes that tie share the gradient."""
     return _reduce(Operands("pmax", tree, axis_name), "max")
 
 
-@asks_the_map
+@replayable
 def pmin(tree: Any, axis_name: Hashable = None) -> Any:
     """The smallest over lanes, element by element. Lanes that tie share the gradient."""
     return _reduce(Operands("pmin", tree, axis_name), "min")
 
 
-@asks_the_map
+@replayable
 def all_reduce(tree: Any, axis_name: Hashable = None, *, op: str = "sum") -> Any:
     """Any of `reduce`'s operations over lanes, with the result in each.
 
@@ -94,7 +85,7 @@ def all_reduce(tree: Any, axis_name: Hashable = None, *, op: str = "sum") -> Any
     return _reduce(Operands("all_reduce", tree, axis_name, f"op={op!r}"), op)
 
 
-@asks_the_map
+@replayable
 def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False) -> Any:
     """Every lane's tensors, in every lane. Its backward is `psum_scatter`.
 
@@ -112,11 +103,10 @@ def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bo
     options = f"dim={dim}, tiled={bool(tiled)}"
     operands = Operands("all_gather", tree, axis_name, options, plain="convert")
     operands.check_dim("dim", dim, extra=0 if tiled else 1, uneven=tiled)
-    arrived = operands.exchange([operands.tensors] * operands.size)
-    return operands.result([_assemble(parts, dim, tiled) for parts in zip(*arrived)])
+    return operands.result([_assemble(parts, dim, tiled) for parts in operands.all_gather()])
 
 
-@asks_the_map
+@replayable
 def psum_scatter(
     tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False
 ) -> Any:
@@ -135,11 +125,11 @@ def psum_scatter(
     options = f"dim={dim}, tiled={bool(tiled)}"
     operands = Operands("psum_scatter", tree, axis_name, options, plain="convert")
     operands.check_dim("dim", dim, one_each=not tiled)
-    arrived = operands.exchange(_divide(map(summable, operands.tensors), dim, tiled, operands.size))
-    return operands.result([functools.reduce(add, parts) for parts in zip(*arrived)])
+    columns = _divide(map(summable, operands.tensors), dim, tiled, operands.communicator.size)
+    return operands.result(operands.reduce_scatter(columns))
 
 
-@asks_the_map
+@replayable
 def all_to_all(
     tree: Any, axis_name: Hashable = None, *, split_dim: int, concat_dim: int, tiled: bool = False
 ) -> Any:
@@ -162,11 +152,13 @@ def all_to_all(
     operands = Operands("all_to_all", tree, axis_name, options, plain="convert")
     operands.check_dim("split_dim", split_dim, one_each=not tiled)
     operands.check_dim("concat_dim", concat_dim, uneven=tiled)
-    arrived = operands.exchange(_divide(operands.tensors, split_dim, tiled, operands.size))
+    everyone = range(operands.communicator.size)
+    columns = _divide(operands.tensors, split_dim, tiled, len(everyone))
+    arrived = operands.all_to_all(columns, everyone, everyone)
     return operands.result([_assemble(parts, concat_dim, tiled) for parts in zip(*arrived)])
 
 
-@asks_the_map
+@replayable
 def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int, int]]) -> Any:
     """What another lane sends here, or zeros if none does. Its backward is the reverse route.
 
@@ -179,7 +171,7 @@ def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int,
         axis_name: If given, it must be the running map's.
         perm: Pairs of source and destination lanes. No lane may be either one twice.
     """
-    size = len(running_lane("ppermute", axis_name).call.backend.devices)
+    size = running_lane("ppermute", axis_name).communicator.size
     try:
         pairs = sorted((operator.index(source), operator.index(to)) for source, to in perm)
     except (TypeError, ValueError):
@@ -191,14 +183,14 @@ def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int,
                 "most once and a destination at most once."
             )
     operands = Operands("ppermute", tree, axis_name, f"perm={pairs}", plain="convert")
-    me = operands.lane.index
-    to = [destination for source, destination in pairs if source == me]
-    senders = [source for source, destination in pairs if destination == me]
+    rank = operands.communicator.rank
+    to = [destination for source, destination in pairs if source == rank]
+    senders = [source for source, destination in pairs if destination == rank]
     arrived = _send(operands, to, senders)[0]
-    return operands.result(arrived if senders or not arrived else apply(_Zero(), [arrived])[0])
+    return operands.result(arrived if senders else zeros_with_zero_gradient(arrived))
 
 
-@asks_the_map
+@replayable
 def pbroadcast(tree: Any, axis_name: Hashable = None, *, source: int = 0) -> Any:
     """The tree of lane `source`, in every lane. Its backward sums the gradients into that lane.
 
@@ -207,74 +199,57 @@ def pbroadcast(tree: Any, axis_name: Hashable = None, *, source: int = 0) -> Any
     tensor([3, 3, 3])
     """
     operands = Operands("pbroadcast", tree, axis_name, f"source={source}", plain="carry")
-    if not is_integer(source) or not 0 <= source < operands.size:
+    size = operands.communicator.size
+    if not is_integer(source) or not 0 <= source < size:
         error = ValueError if is_integer(source) else TypeError
-        raise error(f"pbroadcast: source is {source!r}. Use a lane from 0 to {operands.size - 1}.")
+        raise error(f"pbroadcast: source is {source!r}. Use a lane from 0 to {size - 1}.")
     return operands.result(_broadcast(operands, source), operator.itemgetter(source))
 
 
-@asks_the_map
+@replayable
 def barrier(axis_name: Hashable = None) -> None:
     """Wait until every lane is here, and has finished the work that it gave its device."""
     lane = running_lane("barrier", axis_name, collective=True)
     for stream in {lane.place.stream, current(lane.device).stream}:
         if stream is not None:
             stream.synchronize()
-    lane.call.peers.share(lane, Signature("barrier"), None)
-
-
-def _is_bare(tree: Any) -> bool:
-    """Whether this is the usual operand, with nothing to open, widen or count."""
-    return type(tree) is Tensor and tree.dtype in _WIDE and tree.layout is torch.strided
-
-
-def _sum_bare(lane: Lane, action: str, tensor: Tensor) -> Tensor:
-    signature = Signature(
-        action, (("tree", tensor.dtype, tensor.shape),)
-    )  # As `Operands` would say.
-    return lane.call.peers.sum(lane, signature, [tensor])[0]
+    lane.communicator.all_gather_object(Signature("barrier"), None)
 
 
 def _reduce(operands: Operands, op: str) -> Any:
-    tensors, size = operands.tensors, operands.size
+    tensors, size = operands.tensors, operands.communicator.size
     if op == "sum":
-        return operands.result(operands.sum(list(map(summable, tensors))), sum)
+        return operands.result(operands.all_reduce(list(map(summable, tensors))), sum)
     if op == "mean":
-        sums = operands.sum(list(map(widened, tensors)))
+        sums = operands.all_reduce(list(map(widened, tensors)))
         means = [mean_from_sum(total, size, like) for total, like in zip(sums, tensors)]
         return operands.result(means, lambda values: sum(values) / size)
     numbers = lambda values: combine(op, values, f"{operands.caller}: a leaf")
-    reduced = lambda arrived: list(map(combine, repeat(op), zip(*arrived), operands.names()))
+    reduced = lambda parts: list(map(combine, repeat(op), parts, operands.names()))
     if op == "prod":  # Its gradient depends on the factors, which each lane's backward must reach.
-        return operands.result(reduced(operands.exchange([tensors] * size)), numbers)
+        return operands.result(reduced(operands.all_gather()), numbers)
     # Lane 0 reduces for all, so the work grows with the lanes and not with their square.
-    operands.tensors = reduced(_send(operands, [0], [] if operands.lane.index else range(size)))
+    senders = range(size) if operands.communicator.rank == 0 else []
+    operands.tensors = reduced(zip(*_send(operands, [0], senders)))
     return operands.result(_broadcast(operands, 0), numbers)
 
 
 def _broadcast(operands: Operands, source: int) -> list[Tensor]:
-    everyone = range(operands.size) if operands.lane.index == source else []
-    return _send(operands, everyone, [source])[0]
+    communicator = operands.communicator
+    receivers = range(communicator.size) if communicator.rank == source else []
+    return _send(operands, receivers, [source])[0]
 
 
 def _send(operands: Operands, to: Sequence[int], senders: Sequence[int]) -> list[list[Tensor]]:
-    if not (to and senders):  # It sends to itself, so as to take part in backward with the rest.
-        to, senders = [*to, operands.lane.index], [*senders, operands.lane.index]
-    return operands.exchange([operands.tensors] * len(to), to, senders)
-
-
-class _Zero(Linear):
-    """Zeros that stay in the graph at every order, so that the lane comes to every backward."""
-
-    def run(self, columns: Columns) -> Columns:
-        return [list(map(torch.zeros_like, columns[0]))]
-
-    def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
-        return [[grad if grad is None else apply(self, [[grad]])[0][0] for grad in grads[0]]]
+    """Send the tensors to each lane of `to`, and return what each of `senders` sent here."""
+    if not (to and senders):  # The lane sends to itself too, so that its backward meets the others.
+        rank = operands.communicator.rank
+        to, senders = [*to, rank], [*senders, rank]
+    return operands.all_to_all([operands.tensors] * len(to), to, senders)
 
 
 def _divide(tensors: Iterable[Tensor], dim: int, tiled: bool, count: int) -> list[list[Tensor]]:
-    """A column for each lane."""
+    """Cut each tensor into `count` parts, and return a column of parts for each lane."""
     parts = [
         rows.cut(tensor, dim, rows.balanced(tensor.shape[dim], count))
         if tiled

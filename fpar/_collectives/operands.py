@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from typing import Any, Literal
@@ -10,19 +11,75 @@ import torch
 from torch import Tensor
 
 from fpar._collectives.axis import running_lane
-from fpar._comm.communicator import Signature
-from fpar._devices.discovery import is_integer
-from fpar._trees.leaves import holds_tensors, is_array, is_number
-from fpar._trees.structure import flatten
+from fpar._comm.signature import Signature
+from fpar._torch.linear import Columns
+from fpar._trees.leaves import holds_tensors, is_array, is_integer, is_number
+from fpar._trees.plans import PlanCache
+from fpar._trees.structure import Prefix, Structure, flatten
+
+Plain = Literal["reduce", "convert", "carry"]
+_NO_PREFIX = Prefix("", None)
+
+
+@dataclasses.dataclass
+class _Plan:
+    """What to do with each leaf. The lists hold positions, in the order of the leaves' paths.
+
+    Attributes:
+        tensors: The leaves that go through the collective.
+        gathered: Other leaves, whose values every lane gets from every other.
+        constants: Leaves that pass through, so they must be the same in every lane.
+        described: The signature's entries for `gathered` and then for `tensors`.
+    """
+
+    structure: Structure
+    paths: list[str]
+    tensors: list[int] = dataclasses.field(default_factory=list)
+    gathered: list[int] = dataclasses.field(default_factory=list)
+    constants: list[int] = dataclasses.field(default_factory=list)
+    described: tuple[tuple[Any, ...], ...] = ()
+
+
+def _make_plan(
+    tree: Any, _: Prefix, caller: str, plain: Plain, device: torch.device
+) -> tuple[list[Any], _Plan]:
+    leaves, _values, structure = flatten(tree, caller, "tree")
+    plan = _Plan(structure, paths := list(structure.paths()))
+    for i in sorted(range(len(paths)), key=paths.__getitem__):
+        if plain == "convert" and is_number(leaves[i]):
+            leaves[i] = torch.tensor(leaves[i], device=device)
+        if isinstance(leaf := leaves[i], Tensor):
+            plan.tensors.append(i)
+        elif is_array(leaf) or holds_tensors(leaf):
+            raise TypeError(
+                f"{caller}: {paths[i]} is a {type(leaf).__name__}, which fpar cannot open. "
+                "Pass tensors."
+            )
+        elif plain == "carry" or is_number(leaf):
+            plan.gathered.append(i)
+        else:
+            plan.constants.append(i)
+    plan.described = (
+        *[(paths[i], "no tensor" if plain == "carry" else "a number") for i in plan.gathered],
+        *[(paths[i], leaves[i].dtype, leaves[i].shape) for i in plan.tensors],
+    )
+    return leaves, plan
+
+
+_plans = PlanCache(_make_plan)
 
 
 class Operands:
     """A collective's tree. Its leaves go in the order of their paths, whatever the keys' order.
 
     Args:
-        plain: What becomes of leaves that are not tensors. `"reduce"` shares the numbers between
-            lanes, `"convert"` makes tensors of them, and `"carry"` shares every such leaf. The
-            rest pass through, so they must be the same in every lane.
+        options: The collective's options as text, which must be the same in every lane.
+        plain: What becomes of leaves that are not tensors. `"reduce"` gathers the numbers from all
+            lanes, `"convert"` makes tensors of the numbers, and `"carry"` gathers every such leaf.
+
+    Attributes:
+        tensors: The tensors among the leaves.
+        signature: What every lane must agree on.
     """
 
     def __init__(
@@ -32,99 +89,96 @@ class Operands:
         axis_name: Hashable,
         options: str = "",
         *,
-        plain: Literal["reduce", "convert", "carry"] = "reduce",
+        plain: Plain = "reduce",
     ) -> None:
-        self.caller, self.lane = caller, running_lane(caller, axis_name, collective=True)
-        self.size = len(self.lane.call.backend.devices)
-        self._action = f"{caller}({options})" if options else caller
-        self._leaves, _, self._structure = flatten(tree, caller, "tree")
-        self._paths = list(self._structure.paths())
-        self._tensors: list[int] = []
-        self._shared: list[int] = []
-        self._plain: list[tuple[Any, ...]] = []  # For the header.
-        self._uneven: int | None = None  # The dimension on which lanes may differ.
-        for i in sorted(range(len(self._paths)), key=self._paths.__getitem__):
-            leaf = self._leaves[i]
-            if plain == "convert" and is_number(leaf):
-                leaf = self._leaves[i] = torch.tensor(leaf, device=self.lane.device)
-            if isinstance(leaf, Tensor):
-                self._tensors.append(i)
-            elif is_array(leaf) or holds_tensors(leaf):
-                raise TypeError(
-                    f"{caller}: {self._paths[i]} is a {type(leaf).__name__}, which fpar cannot "
-                    "open. Pass tensors."
-                )
-            elif plain == "carry" or is_number(leaf):
-                self._shared.append(i)
-                self._plain.append(
-                    (self._paths[i], "a number" if plain != "carry" else "no tensor")
-                )
-            else:
-                comparable = leaf is None or isinstance(leaf, (str, bytes, Enum, torch.dtype))
-                described = repr(leaf) if comparable else f"a {type(leaf).__name__}"
-                self._plain.append((self._paths[i], described))
-        self.tensors: list[Tensor] = [self._leaves[i] for i in self._tensors]
+        self.caller = caller
+        self.lane = lane = running_lane(caller, axis_name, collective=True)
+        self.communicator = lane.communicator
+        self._leaves, self._plan = leaves, plan = _plans.get(
+            tree, _NO_PREFIX, caller, plain, lane.device
+        )
+        self.tensors: list[Tensor] = list(map(leaves.__getitem__, plan.tensors))
+        described = plan.described
+        if plan.constants:
+            described = *[(plan.paths[i], _describe(leaves[i])) for i in plan.constants], *described
+        self.signature = Signature(f"{caller}({options})" if options else caller, described)
 
     def names(self) -> list[str]:
-        return [f"{self.caller}: {self._paths[i]}" for i in self._tensors]
+        """The start of an error message about each tensor."""
+        return [f"{self.caller}: {self._plan.paths[i]}" for i in self._plan.tensors]
 
     def check_dim(
-        self, option: str, dim: Any, *, extra: int = 0, one_each: bool = False, uneven: bool = False
+        self, option: str, dim: int, *, extra: int = 0, one_each: bool = False, uneven: bool = False
     ) -> None:
-        """Raise unless `dim` is a dimension of every tensor, given `extra` new ones."""
+        """Raise unless `dim` is a dimension of every tensor.
+
+        Args:
+            extra: How many new dimensions the result has, which `dim` may name too.
+            one_each: Its length must be the number of lanes.
+            uneven: The lanes may differ in its length.
+        """
         if not is_integer(dim):
             raise TypeError(f"{self.caller}: {option} must be an int, not {dim!r:.60}.")
         for name, tensor in zip(self.names(), self.tensors):
             shape = tuple(tensor.shape)
             if not -len(shape) - extra <= dim < len(shape) + extra:
                 raise ValueError(f"{name} has shape {shape}, so {option}={dim} is out of range.")
-            if one_each and shape[dim] != self.size:
+            if one_each and shape[dim] != self.communicator.size:
                 raise ValueError(
                     f"{name} has {shape[dim]} entries along {option}={dim}, but there are "
-                    f"{self.size} lanes. To split it into balanced pieces, pass tiled=True."
+                    f"{self.communicator.size} lanes. To split it into balanced pieces, pass "
+                    "tiled=True."
                 )
         if uneven:
-            self._uneven = dim
+            leaves = tuple([_with_any_length(leaf, dim) for leaf in self.signature.leaves])
+            self.signature = Signature(self.signature.action, leaves)
 
-    def signature(self) -> Signature:
-        leaves = self._plain.copy()
-        for i, tensor in zip(self._tensors, self.tensors):
-            shape: Any = tensor.shape
-            if self._uneven is not None:
-                shape = tuple(
-                    -1 if d == self._uneven % len(shape) else n for d, n in enumerate(shape)
-                )
-            leaves.append((self._paths[i], tensor.dtype, shape))
-        return Signature(self._action, tuple(leaves))
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return self.communicator.all_gather_object(self.signature, value)
 
-    def share(self, value: Any) -> list[Any]:
-        return self.lane.call.peers.share(self.lane, self.signature(), value)
+    def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
+        return self.communicator.all_reduce(self.signature, tensors) if tensors else []
 
-    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
-        return self.lane.call.peers.sum(self.lane, self.signature(), tensors) if tensors else []
+    def all_gather(self) -> list[tuple[Tensor, ...]]:
+        """For each tensor, those of all lanes."""
+        if not self.tensors:
+            return []
+        return list(zip(*self.communicator.all_gather(self.signature, self.tensors)))
 
-    def exchange(
-        self,
-        columns: list[list[Tensor]],
-        to: Sequence[int] | None = None,
-        senders: Sequence[int] | None = None,
-    ) -> list[list[Tensor]]:
-        """By default, with every lane."""
-        if to is None or senders is None:
-            to = senders = range(self.size)
+    def reduce_scatter(self, columns: Columns) -> list[Tensor]:
+        return self.communicator.reduce_scatter(self.signature, columns) if self.tensors else []
+
+    def all_to_all(
+        self, columns: Columns, receivers: Sequence[int], senders: Sequence[int]
+    ) -> Columns:
         if not self.tensors:
             return [[] for _ in senders]
-        return self.lane.call.peers.exchange(self.lane, self.signature(), columns, to, senders)
+        return self.communicator.all_to_all(self.signature, columns, receivers, senders)
 
     def result(
-        self, tensors: Sequence[Tensor], plain: Callable[[list[Any]], Any] | None = None
+        self, tensors: Sequence[Tensor], combine: Callable[[list[Any]], Any] | None = None
     ) -> Any:
-        """The tree around new tensors. Each shared leaf becomes `plain` of all lanes' values."""
-        for i, tensor in zip(self._tensors, tensors):
-            self._leaves[i] = tensor
-        if self._shared or not self._tensors:  # Even an empty tree must be one in every lane.
-            everyones = self.share([self._leaves[i] for i in self._shared])
-            for i, values in zip(self._shared, zip(*everyones)):
-                assert plain is not None
-                self._leaves[i] = plain(list(values))
-        return self._structure.build(self._leaves)
+        """The tree with these tensors, and `combine` of all lanes' values at each gathered leaf."""
+        leaves, plan = self._leaves, self._plan
+        for i, tensor in zip(plan.tensors, tensors):
+            leaves[i] = tensor
+        if plan.gathered or not plan.tensors:  # Even an empty tree must be empty in every lane.
+            everyones = self.all_gather_object([leaves[i] for i in plan.gathered])
+            for i, values in zip(plan.gathered, zip(*everyones)):
+                assert combine is not None
+                leaves[i] = combine(list(values))
+        return plan.structure.build(leaves)
+
+
+def _describe(constant: object) -> str:
+    comparable = constant is None or isinstance(constant, (str, bytes, Enum, torch.dtype))
+    return repr(constant) if comparable else f"a {type(constant).__name__}"
+
+
+def _with_any_length(leaf: tuple[Any, ...], dim: int) -> tuple[Any, ...]:
+    """A signature's entry, with -1 for a tensor's length along `dim`."""
+    if len(leaf) < 3:
+        return leaf
+    path, dtype, (*shape,) = leaf
+    shape[dim] = -1
+    return path, dtype, tuple(shape)

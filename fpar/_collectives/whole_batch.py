@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fpar._collectives.operands import Operands
-from fpar._collectives.replay import asks_the_map, has_all_rows, with_all_rows
+from fpar._collectives.replay import has_all_rows, replayable, with_all_rows
 from fpar._lanes.lane import current_lane
 from fpar._partition.options import check_dims
 from fpar._torch import checkpoints
@@ -201,7 +201,7 @@ def _check_counts_once(leaf: Tensor, path: Callable[[int], str], i: int) -> None
         )
 
 
-@asks_the_map
+@replayable
 def _gather(
     tensors: list[Tensor], dims: list[int], seed: int
 ) -> tuple[list[Tensor | None], list[_Rows], int]:
@@ -212,15 +212,16 @@ def _gather(
     gathered: list[Tensor | None] = [None] * len(tensors)
     places: dict[int, _Rows] = {}
     batch = [i for i, tensor in enumerate(tensors) if not _is_weight(tensor)]
-    seed = Operands(_CALLER, (), None, f"in_dims={[dims[i] for i in batch]}").share(seed)[0]
+    seed = Operands(_CALLER, (), None, f"in_dims={[dims[i] for i in batch]}").all_gather_object(
+        seed
+    )[0]
     for dim in sorted({dims[i] for i in batch}):
         # The names sort in this order, and errors show them.
         chosen = {f"tensor argument {i:3}": i for i in batch if dims[i] == dim}
         operands = Operands(_CALLER, {name: tensors[i] for name, i in chosen.items()}, None)
         operands.check_dim("in_dims", dim, uneven=True)
-        arrived = operands.exchange([operands.tensors] * operands.size)
-        for i, parts in zip(chosen.values(), zip(*arrived)):
-            sizes, lane = [part.shape[dim] for part in parts], operands.lane.index
+        for i, parts in zip(chosen.values(), operands.all_gather()):
+            sizes, lane = [part.shape[dim] for part in parts], operands.communicator.rank
             gathered[i] = rows.concatenate(parts, dim)
             places[i] = _Rows(sum(sizes[:lane]), sizes[lane], sum(sizes))
     return gathered, [places[i] for i in batch], seed

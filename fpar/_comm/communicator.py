@@ -1,43 +1,67 @@
-"""How the lanes of one call communicate."""
+"""How one lane takes part in collectives with the others."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TypeVar
 
 from torch import Tensor
 
+from fpar._comm.primitives import AllGather, AllReduce, AllToAll, Engine, ReduceScatter
+from fpar._comm.signature import Signature
+from fpar._torch.linear import Columns, apply
 
-class Signature(NamedTuple):
-    """What a lane says that it is doing. All lanes at a collective must say the same."""
-
-    action: str
-    leaves: tuple[tuple[Any, ...], ...] = ()  # The path, dtype and shape of each.
+T = TypeVar("T")
 
 
-class Communicator(Protocol):
-    """How the lanes of one call talk. The tensors that come back are new and differentiable."""
+class Communicator(Engine):
+    """One lane's handle on a group of lanes. It returns new, differentiable tensors.
 
-    requests: set[str]  # What this process asks to have done after the lanes. Then, what any does.
+    Each back end has a subclass, which supplies the methods of `Engine` and the abstract ones here.
 
-    def share(self, lane: Any, signature: Signature, value: Any) -> list[Any]:
-        """Every lane's plain data."""
+    Attributes:
+        rank: This lane's position in the group.
+        size: The number of lanes in the group.
+        sequence_number: How many primitives this lane has started, not counting their backwards.
+        failed_elsewhere: Whether this lane raised only because another one failed or disagreed.
+    """
 
-    def sum(self, lane: Any, signature: Signature, tensors: list[Tensor]) -> list[Tensor]:
+    rank: int
+    size: int
+    sequence_number = 0
+    failed_elsewhere = False
+
+    def all_reduce(self, signature: Signature, tensors: list[Tensor]) -> list[Tensor]:
         """The sums over lanes, with the same bits in each."""
+        return apply(AllReduce(self, signature, self._next_label()), [tensors])[0]
 
-    def exchange(
+    def all_gather(self, signature: Signature, tensors: list[Tensor]) -> Columns:
+        """Every lane's tensors, in the order of their ranks. Their shapes may differ."""
+        return apply(AllGather(self, signature, self._next_label()), [tensors])
+
+    def reduce_scatter(self, signature: Signature, columns: Columns) -> list[Tensor]:
+        """The sums over lanes of their `columns[rank]`, where `rank` is this lane's."""
+        return apply(ReduceScatter(self, signature, self._next_label()), columns)[0]
+
+    def all_to_all(
         self,
-        lane: Any,
         signature: Signature,
-        columns: list[list[Tensor]],
-        to: Sequence[int],
+        columns: Columns,
+        receivers: Sequence[int],
         senders: Sequence[int],
-    ) -> list[list[Tensor]]:
-        """Send `columns[k]` to lane `to[k]`, and return what each of `senders` sent here."""
+    ) -> Columns:
+        """Send `columns[k]` to lane `receivers[k]`, and return what each of `senders` sent here."""
+        return apply(AllToAll(self, signature, self._next_label(), receivers, senders), columns)
 
-    def leave(self, lane: Any, error: BaseException | None) -> None:
-        """The lane's function has returned or raised: nobody may wait for it."""
+    @abstractmethod
+    def all_gather_object(self, signature: Signature, value: T) -> list[T]:
+        """Every lane's value, which must be plain data."""
 
-    def conclude(self, errors: dict[int, BaseException]) -> BaseException | None:
-        """The error that the call should raise, given those of this process's lanes."""
+    @abstractmethod
+    def close(self, error: BaseException | None) -> None:
+        """Say that the lane has returned or has raised `error`, so that nobody waits for it."""
+
+    def _next_label(self) -> str:
+        self.sequence_number += 1
+        return f" (collective {self.sequence_number})"

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 import os
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+
+from fpar._trees.leaves import is_integer
 
 MAX_LANES = 1024
 CPU = torch.device("cpu")
@@ -27,14 +27,6 @@ class JobDevices(Sequence[torch.device]):
 
     current: ClassVar[JobDevices | None] = None  # Those of the job that this process has joined.
     local: tuple[int, ...]  # The lanes that this process runs.
-
-    @abstractmethod
-    def backend(self, caller: str, streams: Streams | None, arguments: Sequence[Any]) -> Any:
-        """The `Group` that serves one call on these devices."""
-
-    def announce(self, caller: str, error: BaseException) -> None:
-        """Tell the other processes that a call has failed here before its group was entered."""
-        raise NotImplementedError
 
 
 def devices(kind: str | None = None, count: int | None = None) -> Sequence[torch.device]:
@@ -62,7 +54,7 @@ def devices(kind: str | None = None, count: int | None = None) -> Sequence[torch
     if kind == "cpu" or (kind is None and not found):
         return (CPU,) * (count or min(_cores(), MAX_LANES))
     if not found or kind not in (None, found[0].type):
-        raise ValueError(f"devices: there is no device of kind {kind!r}. {_on_offer()}")
+        raise ValueError(f"devices: there is no device of kind {kind!r}. {_available()}")
     if count is not None and count > len(found):
         raise ValueError(
             f"devices: count is {count}, but there are {len(found)} of kind {found[0].type!r}. "
@@ -107,12 +99,11 @@ def resolve_devices(entries: Any, caller: str) -> Sequence[torch.device]:
         raise ValueError(f"{caller}: devices is empty. Pass at least one, or fpar.devices().")
     if len(entries) > MAX_LANES:
         raise ValueError(f"{caller}: devices has more than the limit of {MAX_LANES} lanes.")
-    if entries.count(CPU) == len(entries):
-        return (CPU,) * len(entries)
-    return tuple(
-        CPU if entry is CPU or entry == "cpu" else resolve_device(entry, caller, f"devices[{i}]")
-        for i, entry in enumerate(entries)
-    )
+    resolved = [CPU] * len(entries)
+    for i, entry in enumerate(entries):
+        if entry is not CPU and entry != "cpu":
+            resolved[i] = resolve_device(entry, caller, f"devices[{i}]")
+    return tuple(resolved)
 
 
 def resolve_device(entry: Any, caller: str, name: str) -> torch.device:
@@ -124,14 +115,14 @@ def resolve_device(entry: Any, caller: str, name: str) -> torch.device:
         index = torch.accelerator.current_device_index() if device.index is None else device.index
         if index < len(found):
             return found[index]
-    raise ValueError(f"{caller}: {name} is {entry!r}, which does not exist. {_on_offer()}")
+    raise ValueError(f"{caller}: {name} is {entry!r}, which does not exist. {_available()}")
 
 
 def parse_device(entry: Any, caller: str, name: str) -> torch.device:
     """The device that `entry` names. Only an int has to exist on this machine."""
     if is_integer(entry):
         if not 0 <= entry < len(accelerators()):
-            raise ValueError(f"{caller}: {name} is {entry}, which does not exist. {_on_offer()}")
+            raise ValueError(f"{caller}: {name} is {entry}, which does not exist. {_available()}")
         return accelerators()[entry]
     if not isinstance(entry, (str, torch.device)):
         raise TypeError(
@@ -143,15 +134,11 @@ def parse_device(entry: Any, caller: str, name: str) -> torch.device:
         device = None
     # torch keeps an index in eight bits, so that "cuda:256" would name cuda:0.
     if device is None or (isinstance(entry, str) and str(device) != entry):
-        raise ValueError(f"{caller}: {name} is {entry!r}, which names no device. {_on_offer()}")
+        raise ValueError(f"{caller}: {name} is {entry!r}, which names no device. {_available()}")
     return CPU if device.type == "cpu" else device
 
 
-def is_integer(value: Any) -> bool:
-    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
-
-
-def _on_offer() -> str:
+def _available() -> str:
     names = ", ".join(f'"{device}"' for device in (CPU, *accelerators()))
     return f"This machine has {names}."
 

@@ -1,17 +1,15 @@
-"""The two differentiable moves that all others are made of: `fan_out` and `total`.
+"""The two differentiable moves that all others are made of: `broadcast` and `reduce`.
 
-Each is the other's backward.
+Each is the backward of the other.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from itertools import chain, repeat
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -19,16 +17,21 @@ from fpar._devices import streams
 from fpar._devices.copies import copy_tensors
 from fpar._devices.crossing import link_across, share_grad
 from fpar._devices.packing import buckets
-from fpar._devices.streams import CPU_PLACE, Place
+from fpar._devices.streams import Place
+from fpar._devices.sums import RunningSums
 from fpar._torch import transforms
-from fpar._torch.engine import only_reverse_mode
-from fpar._torch.graph import link
-from fpar._torch.linear import Columns, Linear, apply, as_columns, requiring_grad, track
-from fpar._torch.memory import add_each, is_ordinary, tangents
+from fpar._torch.linear import (
+    Columns,
+    Gradients,
+    LocalLinear,
+    apply,
+    link_columns,
+    requiring_grad,
+    track,
+)
+from fpar._torch.memory import tangents
 
-_is_cpu, _requires_grad = attrgetter("is_cpu"), attrgetter("requires_grad")
-_state, _CONSTANT = attrgetter("is_cpu", "requires_grad"), {(True, False)}
-_clone, _detach = methodcaller("clone"), methodcaller("detach")
+_device_of = attrgetter("device")
 _merged_writes = WeakIdKeyDictionary()  # For a tensor, how many of its versions fpar has made.
 
 
@@ -45,10 +48,10 @@ def broadcast(
 
     Args:
         source: Where the tensors on its device are ready. All others are on the current stream.
-        copy: Copy even to the device that they are on.
+        copy: Copy them even to the device that they are on.
         guard: Make backward raise if a tensor has since been changed in place.
     """
-    return _fan_out(_FanOut, tensors, targets, source, copy, guard, non_blocking)
+    return _send(_Broadcast, tensors, targets, source, copy, guard, non_blocking)
 
 
 def move(
@@ -59,13 +62,42 @@ def move(
     copy: bool = False,
     non_blocking: bool = False,
 ) -> list[Tensor]:
-    """`fan_out` to one target, which outside transforms keeps a leaf the very same tensor."""
-    kind = _FanOut if tangents(tensors) else _Move
-    return _fan_out(kind, tensors, [target], source, copy, False, non_blocking)[0]
+    """`broadcast` to one target. Outside transforms, a leaf that is there stays one object."""
+    kind = _Broadcast if copy or tangents(tensors) else _Move
+    return _send(kind, tensors, [target], source, copy, False, non_blocking)[0]
 
 
-def _fan_out(
-    kind: type[_FanOut],
+def reduce(
+    parts: Sequence[Sequence[Tensor | None]],
+    sources: Sequence[Place],
+    target: Place,
+    *,
+    reuse: bool = False,
+) -> list[Any]:
+    """The sum of the parts in `target`, leaf by leaf and in order. None counts as zero.
+
+    From another device one bucket arrives at a time, so the target holds little more than the sum.
+
+    Args:
+        sources: Where each part is ready.
+        reuse: Nobody will use the parts again, so their memory may hold the sums.
+    """
+    sums = RunningSums(len(parts[0]))
+    with streams.on(target):
+        for part, source in zip(parts, sources):
+            terms: Sequence[Any] = part
+            present = [i for i, term in enumerate(terms) if term is not None]
+            is_local = source.device == target.device
+            for positions in [present] if is_local else buckets(present, terms):
+                sent = list(map(terms.__getitem__, positions))
+                (arrived,) = broadcast(sent, [target], source)
+                are_copies = not is_local and target.device not in map(_device_of, sent)
+                sums.add(positions, arrived, reuse or are_copies)
+    return sums.values
+
+
+def _send(
+    kind: type[_Broadcast],
     tensors: Sequence[Tensor],
     targets: Sequence[Place],
     source: Place | None,
@@ -73,129 +105,29 @@ def _fan_out(
     guard: bool,
     non_blocking: bool,
 ) -> Columns:
-    only = targets[0] if len(targets) == 1 and not copy else None
-    if all(map(_is_cpu, tensors)):
-        if not tensors or only is CPU_PLACE:
-            return [list(tensors) for _ in targets]
-        if targets.count(CPU_PLACE) == len(targets) and only_reverse_mode():
-            if not any(map(_requires_grad, tensors)):  # As in most CPU steps.
-                return [list(map(_clone, tensors) if copy else tensors) for _ in targets]
-            if not torch.is_grad_enabled():
-                return [list(map(_clone if copy else _alias, tensors)) for _ in targets]
-            if not copy and all(map(_requires_grad, tensors)):  # As in `data_parallel`.
-                aliases = [list(map(_detach, tensors)) for _ in targets]
-                return _FanOut(CPU_PLACE, targets, copy, guard, False).record(
-                    [list(tensors)], aliases
-                )
-        return apply(kind(CPU_PLACE, targets, copy, guard, non_blocking), [list(tensors)])
-    by_device: dict[torch.device, list[int]] = {}
-    for position, tensor in enumerate(tensors):
-        by_device.setdefault(tensor.device, []).append(position)
-    results = [list(tensors) for _ in targets]
-    for device, positions in by_device.items():
-        place = source if source and source.device == device else streams.current(device)
-        if only and only.device == device and only.stream == place.stream:
-            continue
-        op = kind(place, targets, copy, guard, non_blocking)
-        with streams.on(place):  # Peeling off a transform adds views to the graph, on this stream.
-            columns = apply(op, [[tensors[i] for i in positions]])
-        for result, moved in zip(results, columns):
-            for position, tensor in zip(positions, moved):
-                result[position] = tensor
-    return results
+    """Apply one op of this kind to the tensors of each device."""
+    devices = list(map(_device_of, tensors))
+    if len(set(devices)) != 1:
+        results = [list(tensors) for _ in targets]
+        for device in dict.fromkeys(devices):
+            positions = [i for i, own in enumerate(devices) if own == device]
+            alike = [tensors[i] for i in positions]
+            columns = _send(kind, alike, targets, source, copy, guard, non_blocking)
+            for result, column in zip(results, columns):
+                for position, tensor in zip(positions, column):
+                    result[position] = tensor
+        return results
+    if source is None or source.device != devices[0]:
+        source = streams.current(devices[0])
+    if not copy and len(targets) == 1 and targets[0][:2] == source[:2]:  # The device and stream.
+        return [list(tensors)]
+    with streams.on(source):  # Peeling off a transform adds views to the graph, on this stream.
+        return apply(kind(source, targets, copy, guard, non_blocking), [list(tensors)])
 
 
-def are_constants_on_host(tensors: Sequence[Tensor]) -> bool:
-    """Whether all are on the CPU, and neither autograd nor any transform could follow one."""
-    return set(map(_state, tensors)) == _CONSTANT and only_reverse_mode()
+class _Broadcast(LocalLinear):
+    """Copy one column, whose tensors are on one device, to each of the targets."""
 
-
-def _alias(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
-def total(
-    parts: Sequence[Sequence[Tensor | None]], sources: Sequence[Place], target: Place
-) -> list[Any]:
-    """The sum of the parts, leaf by leaf and in order. None counts as zero.
-
-    One bucket at a time arrives, so the target holds little more than the sum.
-    """
-    on_host = target is CPU_PLACE and sources.count(CPU_PLACE) == len(sources)
-    if on_host and all(map(getattr, chain(*parts), repeat("is_cpu"), repeat(False))):
-        return list(map(sum_on_host, *parts))
-    sums = _Sums(len(parts[0]))
-    with streams.on(target):
-        for part, source in zip(parts, sources):
-            terms: Any = part
-            present = [i for i, term in enumerate(terms) if term is not None]
-            for run in [present] if source.device == target.device else buckets(present, terms):
-                sent = [terms[i] for i in run]
-                sums.add(run, sent, broadcast(sent, [target], source)[0])
-    return sums.values
-
-
-def sum_on_host(first: Tensor, *terms: Tensor) -> Tensor:
-    whole = first
-    for term in terms:
-        in_place = whole is not first and _may_add_in_place(whole, term)
-        whole = whole.add_(term) if in_place else add(whole, term)
-    return whole
-
-
-def _may_add_in_place(whole: Tensor, term: Tensor) -> bool:
-    # vmap cannot add a batched tensor to an unbatched one in place.
-    transformed = transforms.depth() or transforms.in_legacy_vmap()
-    return not transformed and is_ordinary(whole) and is_ordinary(term)
-
-
-class _Sums:
-    """Running sums, added to in place once they are in memory that nobody else has."""
-
-    def __init__(self, count: int) -> None:
-        self.values: list[Any] = [None] * count
-        self._ours = [False] * count
-
-    def add(self, positions: list[int], sent: list[Tensor], arrived: list[Tensor]) -> None:
-        sums, terms = [], []
-        for i, original, term in zip(positions, sent, arrived):
-            if (before := self.values[i]) is None:
-                self.values[i] = term
-                self._ours[i] = term is not original and term.device != original.device
-            elif self._ours[i] and _may_add_in_place(before, term):
-                sums.append(before)
-                terms.append(term)
-            else:
-                self.values[i], self._ours[i] = add(before, term), True
-        if torch.is_grad_enabled():  # One node for all would make every sum require grad.
-            for before, term in zip(sums, terms):
-                before.add_(term)
-        elif sums:
-            add_each(sums, terms)
-
-
-def add(a: Tensor, b: Tensor) -> Tensor:
-    """`a + b` for any layouts."""
-    return b + a if a.layout != torch.strided and b.layout == torch.strided else a + b
-
-
-def mute(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Zeros that depend on the tensors, but send them no gradient, not even 0 times NaN.
-
-    Backward still visits what is behind them, so this lane takes part in the collectives there.
-    """
-    return apply(_Mute(), [list(tensors)])[0] if tensors else []
-
-
-class _Mute(Linear):
-    def run(self, columns: Columns) -> Columns:
-        return [[torch.zeros_like(tensor) for tensor in columns[0]]]
-
-    def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
-        return [[None] * len(grads[0])]
-
-
-class _FanOut(Linear):
     def __init__(
         self, source: Place, targets: Sequence[Place], copy: bool, guard: bool, non_blocking: bool
     ) -> None:
@@ -210,7 +142,7 @@ class _FanOut(Linear):
 
     def run(self, columns: Columns) -> Columns:
         (tensors,) = columns
-        # The tensors reach each device once, and its other lanes are served from there.
+        # The tensors are sent to each device once, and its other lanes get them from there.
         nearest = {self.source.device: (tensors, self.source)}
         outputs = []
         for target in self.targets:
@@ -226,34 +158,34 @@ class _FanOut(Linear):
             outputs.append(arrived)
         return outputs
 
-    def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
-        return [total(grads, self.targets, self.source)]
+    def transpose(self, grads: Gradients) -> Gradients:
+        return [reduce(grads, self.targets, self.source)]
 
     def record(self, inputs: Columns, outputs: Columns) -> Columns:
         (tensors,) = inputs
         guarded = tensors if self.guard and any(map(self.copies_to, self.targets)) else []
         versions = _users_versions(guarded)
 
-        def backward(grads: list[list[Any]]) -> list[Any]:
+        def backward(grads: Gradients) -> list[Any]:
             for i, (then, now) in enumerate(zip(versions, _users_versions(guarded))):
                 if then != now and any(column[i] is not None for column in grads):
                     raise _stale(guarded[i])
             return self.transpose(grads)[0]
 
         if all(place.stream is None for place in (self.source, *self.targets)):
-            split = lambda flat: as_columns(flat, len(tensors))
-            flat = [tensor for column in outputs for tensor in column]
-            return split(link(lambda grads: backward(split(grads)), tensors, flat))
+            return link_columns(lambda grads: [backward(grads)], inputs, outputs)
         return link_across(backward, tensors, self.source, outputs, self.targets)
 
 
-class _Move(_FanOut):
+class _Move(_Broadcast):
+    """A broadcast to one target that adds no autograd node to a leaf which stays on its device."""
+
     def plain(self, columns: Columns) -> Columns:
         (target,) = self.targets
         if self.copies_to(target):
             return super().plain(columns)
-        # A leaf must stay the one that gets `.grad`, and a write to what a lane was lent must show
-        # in its history. The engine can take their gradients across streams by itself.
+        # A leaf must remain the tensor that gets `.grad`, and a lane's write to a tensor must show
+        # in that tensor's history. The engine can take their gradients across streams by itself.
         (tensors,) = columns
         streams.hand_off(tensors, self.source, target)
         for tensor in tensors:
@@ -267,7 +199,7 @@ class _Move(_FanOut):
 
 
 def allow_new_version(tensor: Tensor) -> None:
-    """The tensor has just been given what lanes wrote to its replicas, so those are not stale."""
+    """Note that the tensor was just updated from its replicas, which does not make them stale."""
     if tensor.requires_grad:
         _merged_writes[tensor] = _merged_writes.get(tensor, 0) + 1
 

@@ -35,7 +35,6 @@ class Lane:
         turns: The lock that the lanes of this process share. See `lock.py`.
         communicator: The lane's connection to the other lanes. It is set before the lane starts.
         callers_gate: The event on which the caller waits for the lanes.
-        collectives: How many collectives the lane has made.
         rows_done: How many rows the lane has processed in earlier micro-batches.
         effect_tokens: Tensors that the lane's backward is sure to reach.
         leaf_sources: The parameter that each of the lane's leaves stands for, by the leaf's id.
@@ -43,7 +42,6 @@ class Lane:
 
     communicator: Communicator
     callers_gate: SpinEvent
-    collectives = 0
     rows_done = 0
     leaf_sources = _NO_LEAVES
     _leaves: list[Tensor] | None = None

@@ -10,19 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from fpar._comm.backend import Backend
+from fpar._comm.moves import Moves
 from fpar._devices import streams
-from fpar._devices.discovery import CPU
-from fpar._devices.transfer import mute
+from fpar._devices.zeros import zeros_with_no_gradient
 from fpar._partition import checks
-from fpar._shards import make_shards
+from fpar._partition.join_plan import SAME_TREE, make_join_plan, may_be_text
+from fpar._shards import Shards, make_shards
 from fpar._torch.context import autocast_off
 from fpar._torch.random import source_of
 from fpar._trees import rows
 from fpar._trees.leaves import (
-    are_dense_on_host,
     holds_tensors,
     is_array,
     is_number,
@@ -31,6 +29,7 @@ from fpar._trees.leaves import (
     keep_subclass,
 )
 from fpar._trees.mapping import Tensors
+from fpar._trees.plans import PlanCache
 from fpar._trees.reductions import (
     COMBINE,
     HALVES,
@@ -40,184 +39,166 @@ from fpar._trees.reductions import (
     summable,
     widened,
 )
-from fpar._trees.structure import Prefix, Structure, flatten
+from fpar._trees.structure import Prefix
 
-_SAME_TREE = 'Every lane must give the same structure. To join lists end to end, use "items".'
+# Gives each lane's weight in a "mean". The weights add up to 1.
+Weights = Callable[[], Sequence[float]]
+_plans = PlanCache(make_join_plan)
 
 
 class Rules(NamedTuple):
-    """How to join.
+    """The options that say how to join.
 
     Attributes:
         dims: The rule for each leaf.
         pad: A prefix of values to pad with.
-        shares: Gives each lane's part in a `"mean"`. They add up to 1.
-        stack_scalars: Whether a 0-d tensor under an int is stacked, or an error.
-        new_dim: An int names a new dimension to stack along.
+        stack_scalars: Whether a 0-d tensor whose rule is a dimension is stacked, or is an error.
+        new_dim: Whether such a rule names a new dimension to stack along.
     """
 
     dims: Prefix
     pad: Any = None
-    normalized_weights: Callable[[], Sequence[float]] | None = None
     stack_scalars: bool = True
     new_dim: bool = False
 
 
 def join(
-    backend: Backend, trees: dict[int, Any], name: str, rules: Rules, device: torch.device
+    moves: Moves,
+    trees: dict[int, Any],
+    name: str,
+    rules: Rules,
+    device: torch.device,
+    weights: Weights | None = None,
 ) -> Any:
-    """One tree on `device` from the lanes' trees."""
+    """One tree on `device` from the lanes' trees. Without `weights`, a mean is unweighted."""
     if rules.dims.value == "keep":
-        if not backend.on_host:
-            trees = {i: backend.from_lane(i, tree) for i, tree in trees.items()}
-        return make_shards(trees, backend.devices)
+        return keep(moves, trees)
     with autocast_off():
-        if backend.on_host and device is CPU and (whole := _join_usual(trees, rules)) is not None:
-            return whole
-        backend.expect("pad", rules.pad)
-        return _Join(
-            backend, backend.outline(trees, name, rules.dims), name, rules, device
-        ).result()
+        everyones = moves.gather_objects(trees, name, rules.dims)
+        return _Join(moves, everyones, name, rules, device, weights).result()
 
 
-def _join_usual(trees: dict[int, Any], rules: Rules) -> Tensor | None:
-    """The mean of one loss from each CPU lane, or all their rows. None for anything else."""
-    values, rule = list(trees.values()), rules.dims.value
-    if rules.pad is not None or len(values) < 2 or not are_dense_on_host(values):
-        return None
-    kinds = {(value.dtype, value.ndim, value.shape[1:], value.numel() > 0) for value in values}
-    dtype, rank, _, filled = kinds.pop()
-    if kinds or not filled:
-        return None
-    if rule == 0 and rank and not rules.new_dim:
-        return torch.cat(values)
-    if (
-        rule == "mean"
-        and not rank
-        and dtype in (torch.float32, torch.float64)
-        and rules.normalized_weights
-    ):
-        normalized_weights = rules.normalized_weights()
-        return (
-            functools.reduce(torch.add, map(torch.mul, values, normalized_weights))
-            if all(normalized_weights)
-            else None
-        )
-    return None
+def keep(moves: Moves, trees: dict[int, Any]) -> Shards[Any]:
+    """The lanes' trees as `Shards` with no layout."""
+    kept = dict(zip(trees, map(moves.from_lane, trees, trees.values())))
+    return make_shards(kept, moves.devices)
 
 
 class _Join:
+    """Carries out a `JoinPlan`."""
+
     def __init__(
-        self, backend: Backend, trees: list[Any], name: str, rules: Rules, device: torch.device
+        self,
+        moves: Moves,
+        trees: list[Any],
+        name: str,
+        rules: Rules,
+        device: torch.device,
+        weights: Weights | None,
     ) -> None:
-        self.backend, self.rules, self.device = backend, rules, device
-        first, self.dims, self.structure = flatten(
-            trees[0], backend.caller, name, rules.dims, _is_leaf
-        )
-        self.lanes = [first] + [
-            self.structure.align(tree, "lane 0", f"lane {i}", _SAME_TREE)
-            for i, tree in enumerate(trees[1:], 1)
-        ]
-        self.pads = _pad_values(rules.pad, trees[0], first, self.structure)
-        self.own = self.lanes[next(iter(backend.places))]  # Another process's have no subclass.
-        self.results = list(first)
+        dims, pad, stack_scalars, new_dim = rules
+        options = moves.caller, name, stack_scalars, new_dim
+        if pad is None:
+            leaves, self.plan = _plans.get(trees, dims, *options)
+        else:  # The shapes vary from call to call, so a cached plan would seldom be used again.
+            leaves, self.plan = make_join_plan(trees, dims, *options, pad)
+        count = len(self.plan.rules)
+        self.lanes = [leaves[i * count : (i + 1) * count] for i in range(len(trees))]
+        # Another process's tensors are meta tensors, which have lost their subclass.
+        self.own = self.lanes[min(moves.places)]
+        self.moves, self.device, self.weights = moves, device, weights
+        self.results: list[Any] = [None] * count
 
     def result(self) -> Any:
-        summed: list[int] = []
-        collected: list[int] = []
-        twins: dict[int, int] = {}  # Positions that repeat an earlier one in every lane.
-        seen: dict[tuple[Any, ...], int] = {}
-        for position, values in enumerate(zip(*self.lanes)):
-            rule, first = self.dims[position], values[0]
-            if rule == "keep":
-                kept = {i: self.backend.from_lane(i, values[i]) for i in self.backend.places}
-                self.results[position] = make_shards(kept, self.backend.devices)
-            elif rule == "items" or isinstance(first, (Tensor, PackedSequence)):
-                key = (rule, id(self.pads[position]), *map(id, values))
-                if seen.setdefault(key, position) != position:
-                    twins[position] = seen[key]
-                    continue
-                self.check(position, values)
-                (summed if rule in ("sum", "mean") else collected).append(position)
-            else:
-                self.results[position] = self.join_plain(position, values)
-        if summed:
-            self.sum(summed)
-        if collected:
-            self.collect(collected)
-        for position, earlier in twins.items():
-            self.results[position] = self.results[earlier]
-        return self.structure.build(self.results)
+        plan, moves, results = self.plan, self.moves, self.results
+        for position in plan.kept:
+            results[position] = keep(moves, {i: self.lanes[i][position] for i in moves.places})
+        for position in plan.plain:
+            results[position] = self.join_plain(position, [own[position] for own in self.lanes])
+        if plan.summed:
+            self.reduce(plan.summed)
+        if plan.gathered:
+            parts = {i: list(map(self.lanes[i].__getitem__, plan.gathered)) for i in moves.places}
+            self.join_gathered(plan.gathered, moves.gather(parts, self.device))
+        if plan.gathered_others:
+            self.gather_others(plan.gathered_others)
+        for position, first in plan.repeats.items():
+            results[position] = results[first]
+        return plan.structure.build(results)
 
-    def sum(self, positions: list[int]) -> None:
+    def reduce(self, positions: list[int]) -> None:
         parts = {}
-        for lane, place in self.backend.places.items():
+        for lane, place in self.moves.places.items():
             with streams.on(place):
                 parts[lane] = [self.term(lane, position) for position in positions]
-        for position, value in zip(positions, self.backend.reduce(parts, self.device)):
+        for position, value in zip(positions, self.moves.reduce(parts, self.device)):
             like = self.own[position]
-            if self.dims[position] == "mean" and self.rules.normalized_weights is None:
+            if self.plan.rules[position] == "mean" and self.weights is None:
                 value = mean_from_sum(value, len(self.lanes), like)
             elif like.dtype in HALVES:
                 value = value.to(like.dtype)
             self.results[position] = keep_subclass(value, like)
 
     def term(self, lane: int, position: int) -> Tensor:
-        value = summable(self.lanes[lane][position])
-        if self.rules.normalized_weights is None:
-            return value if self.dims[position] == "sum" else widened(value)
+        """What one lane adds to a sum or a mean."""
+        value, is_sum = summable(self.lanes[lane][position]), self.plan.rules[position] == "sum"
+        if self.weights is None:
+            return value if is_sum else widened(value)
         value = accumulable(value)  # There may be a term for each of many micro-batches.
-        if self.dims[position] == "sum":
+        if is_sum:
             return value
-        share = float(self.rules.normalized_weights()[lane])
-        return (value if share else mute([value])[0]) * share
+        weight = float(self.weights()[lane])
+        return (value if weight else zeros_with_no_gradient([value])[0]) * weight
 
-    def collect(self, positions: list[int]) -> None:
-        # One tensor at two paths may be one in some lanes only, so each lane has its own list.
-        found = [Tensors([lane[i] for i in positions], self.backend.caller) for lane in self.lanes]
-        parts = {lane: found[lane].tensors for lane in self.backend.places}
-        arrived = map(Tensors.replace, found, self.backend.gather(parts, self.device))
+    def gather_others(self, positions: list[int]) -> None:
+        found = [Tensors([own[i] for i in positions], self.moves.caller) for own in self.lanes]
+        parts = {lane: found[lane].tensors for lane in self.moves.places}
+        arrived = map(Tensors.replace, found, self.moves.gather(parts, self.device))
+        self.join_gathered(positions, list(arrived))
+
+    def join_gathered(self, positions: list[int], arrived: Sequence[Sequence[Any]]) -> None:
         for position, values in zip(positions, zip(*arrived)):
             joined = self.join_data(position, values)
             self.results[position] = keep_subclass(joined, self.own[position])
 
     def join_data(self, position: int, values: Sequence[Any]) -> Any:
-        rule, first = self.dims[position], values[0]
+        """Join tensors, arrays or lists of items that are all in one place."""
+        plan, first = self.plan, values[0]
+        rule, pad = plan.rules[position], plan.pads[position]
         if rule == "items":
             return None if first is None else type(first)(chain(*values))
         if rule is None:
-            return checks.the_same(values, self.site(position))
+            return checks.the_same(values, plan.site(position))
         if rule in COMBINE:
-            return combine(rule, values, self.site(position))
+            return combine(rule, values, plan.site(position))
         if rule == "stack" or getattr(first, "ndim", None) == 0:
-            return rows.stack(values, 0, self.pads[position])
-        if self.rules.new_dim:
+            return rows.stack(values, 0, pad)
+        if plan.new_dim:
             return rows.stack(values, rule)
-        return rows.concatenate(values, rule, self.pads[position])
+        return rows.concatenate(values, rule, pad)
 
     def join_plain(self, position: int, values: Sequence[Any]) -> Any:
+        """Join leaves that are not tensors."""
         values = list(map(source_of, values))  # A lane may return the generator that it was given.
-        rule, first, site = self.dims[position], values[0], self.site(position)
-        if type(rule) is int and any(map(is_text, values)) and all(map(_may_be_text, values)):
+        rule, first, site = self.plan.rules[position], values[0], self.plan.site(position)
+        if type(rule) is int and any(map(is_text, values)) and all(map(may_be_text, values)):
             return type(first)(chain(*values))
         if rule is None and all(value is first for value in values):
             return first
         arrays = any(isinstance(value, Tensor) or is_array(value) for value in values)
         if arrays:
-            self.check(position, values)
+            self.plan.check(position, values)
         elif any(map(holds_tensors, values)):
             checks.check_kinds(values, site)
             if is_sequence(first):
-                raise ValueError(f"{site} has tensors in only some lanes. {_SAME_TREE}")
+                raise ValueError(f"{site} has tensors in only some lanes. {SAME_TREE}")
             raise TypeError(
                 f"{site} is a {type(first).__name__} that holds tensors, and fpar cannot open it. "
                 'Return the tensors, or leave it on its devices with "keep".'
             )
         if arrays or all(map(is_number, values)):
-            if rule == "mean" and self.rules.normalized_weights:
-                return sum(
-                    share * v for share, v in zip(self.rules.normalized_weights(), values) if share
-                )
+            if rule == "mean" and self.weights:
+                return sum(weight * x for weight, x in zip(self.weights(), values) if weight)
             if rule == "mean" and arrays:  # Their sum could overflow a narrow dtype.
                 return sum(value / len(values) for value in values)
             if rule in ("sum", "mean"):
@@ -225,48 +206,6 @@ class _Join:
                 return total if rule == "sum" else total / len(values)
             if arrays or rule in COMBINE:
                 return self.join_data(position, values)
-            if rule == "stack" or (self.rules.new_dim and rule is not None):
+            if rule == "stack" or (self.plan.new_dim and rule is not None):
                 return torch.tensor(values, device=self.device)
         return checks.the_same(values, site)
-
-    def check(self, position: int, values: Sequence[Any]) -> None:
-        """Raise unless the lanes' values at this position fit its rule and each other."""
-        rule, first, site = self.dims[position], values[0], self.site(position)
-        if rule == "items":
-            return checks.check_lists(values, site)
-        checks.check_kinds(values, site, layouts=rule not in ("sum", "mean"))
-        if isinstance(first, PackedSequence) or (rule == 0 and getattr(first, "is_nested", False)):
-            return
-        new_dim, along = self.rules.new_dim, False
-        if type(rule) is int:
-            checks.check_dim(first, rule, new_dim, self.rules.stack_scalars, site)
-            along = first.ndim > 0 and not new_dim
-        paddable = along or rule == "stack"
-        if not (paddable and self.pads[position] is not None):
-            checks.check_shapes(values, rule if along else None, paddable, site)
-
-    def site(self, position: int) -> checks.Site:
-        return checks.Site(self.structure, position, self.rules.dims.option)
-
-
-def _is_leaf(node: Any, rule: Any) -> bool:
-    if type(rule) is int:
-        return type(node) is PackedSequence or _may_be_text(node)
-    return rule == "items" or rule == "keep"
-
-
-def _may_be_text(node: Any) -> bool:
-    """One lane's part of a list of strings may be empty, or have only missing ones."""
-    return is_sequence(node) and (all(value is None for value in node) or is_text(node))
-
-
-def _pad_values(pad: Any, tree: Any, leaves: list[Any], structure: Structure) -> list[Any]:
-    """The value to pad each leaf with."""
-    if pad is None:
-        return [None] * len(leaves)
-    caller, name = structure.caller, structure.name
-    for value in flatten(pad, caller, "pad")[0]:
-        if not (value is None or is_number(value)):
-            raise TypeError(f"{caller}: pad has {value!r:.60}. Use a number, or None.")
-    whole = {id(leaf) for leaf in leaves if not isinstance(leaf, Tensor)}  # Subtrees among them.
-    return flatten(tree, caller, name, Prefix("pad", pad, None), lambda x, _: id(x) in whole)[1]

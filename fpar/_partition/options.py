@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from fpar._comm.backend import Backend
-from fpar._devices.discovery import is_integer
+from fpar._comm.moves import Moves
 from fpar._partition.argument import Argument
 from fpar._trees import rows
-from fpar._trees.leaves import is_array
+from fpar._trees.leaves import is_array, is_integer
 from fpar._trees.structure import Prefix, flatten
+
+Sizes = Sequence[int] | Callable[[int], Sequence[int]]
 
 
 def check_dims(dims: Any, caller: str, option: str, words: Sequence[str | None]) -> Prefix:
-    """A `Prefix` whose values are all ints or among `words`."""
+    """The option as a `Prefix`, after checking that its values are ints or among `words`."""
     if type(dims) is not int and not (type(dims) is str and dims in words):
         for value in flatten(dims, caller, option)[0]:
             if type(value) is not int and not (isinstance(value, str | None) and value in words):
@@ -26,37 +27,38 @@ def check_dims(dims: Any, caller: str, option: str, words: Sequence[str | None])
     return Prefix(option, dims)
 
 
-def plan_sizes(argument: Argument, backend: Backend, sizes: Any, strict: bool) -> list[int] | None:
+def plan_sizes(
+    argument: Argument, moves: Moves, sizes: Sizes | None, strict: bool
+) -> list[int] | None:
     """The rows for each lane, or None if the argument has no rows.
 
-    Rows that are resident already decide. Unless `strict`, resident leaves that do not fit
-    the others are taken for something other than batch data.
+    If some rows are resident already, their numbers decide. Resident leaves whose rows do not fit
+    the other leaves are an error if `strict` is set, and otherwise are not counted as batch data.
     """
-    count, caller = len(backend.devices), argument.caller
+    plan, count, caller = argument.plan, len(moves.devices), moves.caller
     held = None
-    if argument.batch_is_resident():
-        held = backend.gather_objects(
-            {lane: argument.resident_rows(lane) for lane in backend.places}
-        )
+    if plan.has_resident_rows:
+        counts = {lane: argument.resident_rows(lane) for lane in moves.places}
+        held = moves.gather_objects(counts, "sizes")
         if None in held:
             held = None
-    if held and argument.rows not in (None, sum(held)):
+    if held and plan.rows not in (None, sum(held)):
         if strict:
             raise ValueError(
-                f"{caller}: {argument.path(argument.split[0])} has {argument.rows} rows, but the "
+                f"{caller}: {argument.path(plan.first_split)} has {plan.rows} rows, but the "
                 f"Shards beside it have {held}. If those are not batch data, pass None for them "
-                f"in {argument.option}."
+                f"in {plan.option}."
             )
         held = None
-    total = sum(held) if held else argument.rows
+    total = sum(held) if held else plan.rows
     if sizes is None:
         return held or (None if total is None else rows.balanced(total, count))
     if total is None:
-        raise ValueError(f"{caller}: sizes is given, but {argument.structure.name} has no rows.")
+        raise ValueError(f"{caller}: sizes is given, but {plan.structure.name} has no rows.")
     sizes = _check_sizes(sizes(total) if callable(sizes) else sizes, total, count, caller)
-    if held and sizes != held and (strict or argument.rows is None):
+    if held and sizes != held and (strict or plan.rows is None):
         raise ValueError(
-            f"{caller}: sizes is {sizes}, but the Shards in {argument.structure.name} have {held} "
+            f"{caller}: sizes is {sizes}, but the Shards in {plan.structure.name} have {held} "
             "rows, and resident rows never move. Leave sizes out."
         )
     return sizes

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from fpar._comm.backend import Backend
+from fpar._comm.moves import Moves
 from fpar._devices import streams
 from fpar._torch import transforms
 from fpar._trees.leaves import is_number
@@ -22,22 +22,21 @@ def check_weight(weight: Any, caller: str) -> None:
         )
 
 
-def weigh(
-    backend: Backend, weight: Callable[..., Any], pieces: dict[int, list[Sequence[Any]]]
-) -> list[list[float]]:
-    """`weight(*piece)` for the pieces of every lane."""
+def weigh(moves: Moves, weights: Mapping[int, Sequence[Callable[[], Any]]]) -> list[list[float]]:
+    """Call each lane's functions on that lane's stream, and return the weights of all lanes."""
     pending = {}
-    for lane, place in backend.places.items():  # Start them all before waiting for any.
+    for lane, place in moves.places.items():  # Start them all before waiting for any.
         with streams.on(place):
-            pending[lane] = [weight(*piece) for piece in pieces[lane]]
+            pending[lane] = [weight() for weight in weights[lane]]
     values = {}
-    for lane, place in backend.places.items():
+    for lane, place in moves.places.items():
         with streams.on(place):
-            values[lane] = [as_weight(value, backend.caller, lane) for value in pending[lane]]
-    return backend.gather_objects(values)
+            values[lane] = [as_weight(value, moves.caller, lane) for value in pending[lane]]
+    return moves.gather_objects(values, "weights")
 
 
 def as_weight(value: Any, caller: str, lane: int) -> float:
+    """What a weight function returned, as a float that has been checked."""
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(

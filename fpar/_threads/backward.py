@@ -1,8 +1,8 @@
 """Run a later `.backward()` in the CPU lanes too.
 
-The engine gives each accelerator a thread, but works through all CPU lanes' graphs in one. So where
-those graphs depend on nothing but the map's arguments, one node stands in for them, and its
-backward differentiates each in its own lane. Otherwise they are left to the engine.
+torch's engine gives each accelerator a thread, but works through all CPU lanes' graphs in a single
+one. So if those graphs depend on nothing but the map's arguments, they are replaced by one node,
+whose backward differentiates each graph in its own lane. Otherwise they are left to the engine.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from fpar._comm.backend import Backend
 from fpar._devices.discovery import accelerator_in_use
-from fpar._devices.transfer import add
+from fpar._devices.sums import add, add_reusing, add_rows
 from fpar._lanes.call import Call
-from fpar._threads.reducer import add_reusing, add_rows
 from fpar._torch.engine import (
     gradients,
     keeps_graph,
@@ -36,10 +36,10 @@ from fpar._trees.mapping import Tensors
 def backward_in_lanes(call: Call, results: dict[int, Any]) -> dict[int, Any]:
     """The lanes' results, with the same values and derivatives."""
     places = call.backend.places
-    on_host = call.backend.on_host and len(places) > 1
-    if not (call.differentiable and on_host and only_reverse_mode()) or call.collectives:
+    if not call.differentiable or call.used_collectives:
         return results
-    if accelerator_in_use():  # The order that `schedule_after` sets holds in one thread only.
+    # The order that `schedule_after` sets holds in one thread only, and an accelerator has its own.
+    if not 1 < len(places) == call.backend.cpu_lanes or accelerator_in_use():
         return results
     sources: dict[int, Tensor] = {}
     inputs: list[dict[int, Tensor]] = [{} for _ in places]  # By the id of each one's source.
@@ -50,7 +50,7 @@ def backward_in_lanes(call: Call, results: dict[int, Any]) -> dict[int, Any]:
                     sources[id(source)] = source
                     if inputs[lane].setdefault(id(source), given) is not given:
                         return results
-    if not sources:
+    if not (sources and only_reverse_mode()):
         return results
     found = [Tensors(results[lane], call.backend.caller, "output") for lane in places]
     outputs = [[tensor for tensor in tree.tensors if tensor.requires_grad] for tree in found]
@@ -71,13 +71,22 @@ def backward_in_lanes(call: Call, results: dict[int, Any]) -> dict[int, Any]:
 
 @dataclasses.dataclass
 class _Backward:
+    """The backward of the node that replaces the lanes' graphs.
+
+    Attributes:
+        sources: The ids of the caller's tensors that need gradients.
+        inputs: For each lane, the tensor that it got for each of those, by the same id.
+        outputs: For each lane, its outputs that require grad.
+        nodes: All the nodes of the lanes' graphs.
+    """
+
     backend: Backend
     sources: list[int]
     inputs: list[dict[int, Tensor]]
     outputs: list[list[Tensor]]
-    nodes: list[Any]
+    nodes: list[Node]
 
-    def __call__(self, cotangents: Sequence[Any]) -> list[Tensor | None]:
+    def __call__(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         if not self.outputs:
             raise RuntimeError(
                 f"{self.backend.caller}: trying to backward through the graph a second time, after "
@@ -98,12 +107,11 @@ class _Backward:
         if not keeps_graph():
             self.inputs, self.outputs, self.nodes = [], [], []
         plus = add_reusing if plain else add
-        sums: dict[int, Any] = dict.fromkeys(self.sources)
+        sums: dict[int, Tensor | None] = dict.fromkeys(self.sources)
         for grads, _ in parts:
             while grads:
                 source, grad = grads.popitem()
-                if grad is not None:
-                    sums[source] = grad if sums[source] is None else plus(sums[source], grad)
+                sums[source] = plus(sums[source], grad)
         for (_, lookups), own in zip(parts, inputs):
             for rows in lookups:
                 source = list(own)[rows.table]
@@ -112,7 +120,7 @@ class _Backward:
 
 
 def _differentiate(
-    pairs: list[tuple[Tensor, Any]], inputs: dict[int, Tensor], retain: bool, plain: bool
+    pairs: list[tuple[Tensor, Tensor | None]], inputs: dict[int, Tensor], retain: bool, plain: bool
 ) -> tuple[dict[int, Tensor | None], list[Rows]]:
     """One lane's gradients, given each of its outputs with a cotangent or None."""
     if not (used := [pair for pair in pairs if pair[1] is not None]):

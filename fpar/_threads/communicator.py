@@ -1,235 +1,205 @@
-"""Collectives between threads: a sum, and "item j goes to lane j".
+"""Collectives between threads.
 
-Transforms opened inside a lane are peeled off, and each gets a node whose backward meets the other
-lanes again. What remains is shared by all lanes, so one of them combines everyone's tensors with
-ordinary moves, and a backward outside the map needs no meeting.
+Transforms that were opened inside a lane are peeled off by `apply`, and each gets an autograd node
+whose backward meets the other lanes again. The transforms that remain are shared by all lanes. So
+one lane combines everyone's tensors with ordinary differentiable moves, and a backward outside the
+map needs no rendezvous.
 
-Plain autograd has no levels to say whose it is. It counts as the caller's if the graph behind the
-tensors reaches an argument of the map, or is shared between lanes; otherwise as the lane's own.
+Plain autograd has no levels to say who opened it. It counts as the caller's if the graph behind the
+tensors reaches an argument of the map or is shared between lanes, and otherwise as the lane's own.
 """
 
 from __future__ import annotations
 
-import copy
 import weakref
-from collections.abc import Sequence
-from itertools import chain, compress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from fpar._comm.communicator import Signature
+from fpar._comm.communicator import Communicator
+from fpar._comm.primitives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
+from fpar._comm.signature import Signature
 from fpar._devices.streams import Place, current
-from fpar._devices.transfer import are_constants_on_host, broadcast, move, sum_on_host, total
+from fpar._devices.transfer import broadcast, move, reduce
+from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane, current_lane
+from fpar._threads.ownership import GraphOwners
 from fpar._threads.rendezvous import Rendezvous
-from fpar._torch.here import here
+from fpar._torch import transforms
+from fpar._torch.context import set_grad_mode
 from fpar._torch.linear import (
     Columns,
-    Linear,
-    apply,
+    Gradients,
     apply_to_duals,
+    default_effect_tokens,
+    link_columns,
     requiring_grad,
     track,
     with_tangent,
 )
+from fpar._trees.mapping import tree_leaves
 
-
-class ThreadPeers(Rendezvous):
-    """See `Peers`."""
-
-    def share(self, lane: Lane, signature: Signature, value: Any) -> list[Any]:
-        return self.meet(lane, signature, value, lambda values: [values] * len(values))
-
-    def sum(self, lane: Lane, signature: Signature, tensors: list[Tensor]) -> list[Tensor]:
-        # A lane with nothing to differentiate brings only its tensors. If any other brings an
-        # `_Arrival`, that meeting gives None to all, and they meet again with one each.
-        if self._size > 1 and lane.call.backend.on_host and are_constants_on_host(tensors):
-            sums = self.meet(lane, signature, tensors, _sum_constants)
-            if sums is not None:
-                lane.collectives += 1
-                return sums
-        return apply(_Sum(self, lane, signature), [tensors])[0]
-
-    def exchange(
-        self,
-        lane: Lane,
-        signature: Signature,
-        columns: Columns,
-        to: Sequence[int],
-        senders: Sequence[int],
-    ) -> Columns:
-        return apply(_Exchange(self, lane, signature, to, senders), columns)
+T = TypeVar("T")
 
 
 class _Arrival(NamedTuple):
-    """What a lane brings to the meeting."""
+    """What a lane brings to the rendezvous."""
 
-    op: Any  # A `_Collective`.
+    op: Collective
     columns: Columns
     place: Place
     grad_enabled: bool
-    tracked: list[bool]  # By plain autograd, for each leaf.
-    dual: list[bool]
+    tracked: list[bool]  # For each leaf, whether plain autograd follows it.
+    dual: list[bool]  # For each leaf, whether it has a `forward_ad` tangent.
 
 
-class _Collective(Linear):
-    """A linear operation over all lanes, whose backward is another one."""
+# A lane's outputs, and the leaves for which it must add a node of its own. Or else None, and the
+# leaves whose tangents must be separated first.
+_Outcome = tuple[Columns | None, list[bool]]
 
-    blanks: list[list[tuple[Any, ...]]]  # The shape, dtype and device of each recorded output.
-    input_count: int
 
-    def __init__(self, peers: ThreadPeers, lane: Lane, signature: Signature) -> None:
-        self.peers, self.lane, self.signature, self.depth = peers, lane, signature, lane.call.depth
-        self.number = lane.collectives = lane.collectives + 1
+class ThreadCommunicator(Communicator):
+    """See `Communicator`. It must be made in the caller's thread."""
 
-    def transposed(self) -> _Collective:
-        return copy.copy(self)
+    def __init__(self, rendezvous: Rendezvous, rank: int) -> None:
+        self._rendezvous, self.rank, self.size = rendezvous, rank, rendezvous.size
+        self.shared_transforms = transforms.depth()
 
-    def record(self, inputs: Columns, outputs: Columns) -> Columns:
-        op = copy.copy(self)  # Each level has a node, and under vmap other shapes.
-        op.blanks = [[(t.shape, t.dtype, t.device) for t in column] for column in outputs]
-        op.input_count = len(inputs)
-        return Linear.record(op, inputs, outputs)
+    def all_gather_object(self, signature: Signature, value: T) -> list[T]:
+        lane = self._lane(signature)
+        return self._rendezvous.meet(lane, signature, value, lambda each: [each] * self.size)
 
-    def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
-        if here.lane is not self.lane:
-            raise RuntimeError(
-                f"{self.signature.action}: backward reached this collective outside the call that "
-                "made it, where it cannot meet the other lanes. Pass what you differentiate as "
-                "an argument of the map, or take the gradient inside it."
-            )
-        op = self.transposed()
-        action, which = f"the backward of {self.signature.action}", f" (collective {self.number})"
-        if not action.endswith(which):
-            action += which
-        op.signature = Signature(action, self.signature.leaves)
-        # A leaf that no lane used must stay None: further back, zeros could turn into NaN.
-        used = op.in_any_lane(
-            op.signature, [any(g is not None for g in leaf) for leaf in zip(*grads)]
-        )
-        filled = [
-            [_zeros(*blank) if g is None else g for g, blank in compress(zip(*column), used)]
-            for column in zip(grads, self.blanks)
-        ]
-        results = map(iter, apply(op, filled) if any(used) else [[]] * self.input_count)
-        return [[next(column) if flag else None for flag in used] for column in results]
+    def maximum(self, signature: Signature, values: Sequence[int]) -> list[int]:
+        largest = lambda each: [list(map(max, zip(*each)))] * self.size
+        return self._rendezvous.meet(self._lane(signature), signature, values, largest)
 
-    def agree(self, transform: str, flags: list[bool]) -> list[bool]:
-        signature = Signature(f"{self.signature.action} under {transform}", self.signature.leaves)
-        return self.in_any_lane(signature, flags)
-
-    def in_any_lane(self, signature: Signature, flags: list[bool]) -> list[bool]:
-        return self.peers.meet(self.lane, signature, flags, lambda each: [_any(each)] * len(each))
-
-    def effect_tokens(self) -> list[Tensor]:
-        return self.lane.effect_tokens or super().effect_tokens()
-
-    def combine(self, arrivals: Sequence[_Arrival]) -> list[Columns]:
-        """Every lane's outputs, by differentiable moves."""
-        raise NotImplementedError
-
-    def raw_tangents(self, columns: Columns) -> list[bool]:
-        return []  # Any thread may have opened the level, so only the meeting can tell.
-
-    def plain(self, columns: Columns) -> Columns:
-        lane, tracked = self.lane, requiring_grad(columns)
+    def execute(self, op: Collective, columns: Columns) -> Columns:
+        lane = self._lane(op.signature)
         place = lane.place
         if place.stream is not None and (now := current(place.device)).stream != place.stream:
             place = now
-        grad_enabled, dual = torch.is_grad_enabled(), with_tangent(columns)
-        arrival = _Arrival(self, columns, place, grad_enabled, tracked, dual)
-        meet = lambda: self.peers.meet(lane, self.signature, arrival, self._combine_all)
-        outputs, flags = meet() or meet()  # See `ThreadPeers.sum`.
+        tracked, dual = requiring_grad(columns), with_tangent(columns)
+        arrival = _Arrival(op, columns, place, torch.is_grad_enabled(), tracked, dual)
+        outputs, leaves = self._rendezvous.meet(lane, op.signature, arrival, self._combine)
         if outputs is None:
-            return apply_to_duals(self, columns, flags)
-        return track(self, columns, outputs, flags) if flags else outputs
+            return apply_to_duals(op, columns, leaves)
+        return track(op, columns, outputs, leaves) if leaves else outputs
 
-    def _combine_all(self, arrivals: list[_Arrival]) -> list[Any]:
-        """Each lane's outputs and the leaves that it must record, or None and the dual leaves."""
-        if set(map(type, arrivals)) != {_Arrival}:
-            return [None] * len(arrivals)
-        _, each_columns, _, enabled, each_tracked, each_dual = zip(*arrivals)
-        if any(dual := _any(each_dual)):
-            return [(None, dual)] * len(arrivals)
-        tracked = _any(each_tracked)
-        if self.depth:  # An enclosing transform may follow tensors that do not say so.
-            joint = any(enabled)
-        elif len(arrivals) == 1 or not any(tracked):
-            joint = any(tracked)
-        else:
-            tensors = [chain(*own) if on else () for own, on in zip(each_columns, enabled)]
-            joint = self.lane.call.is_the_callers_graph(tensors)
-        if joint and not all(enabled):
+    def link(
+        self,
+        op: Collective,
+        transpose: Callable[[Gradients], Gradients],
+        inputs: Columns,
+        outputs: Columns,
+    ) -> Columns:
+        def transpose_in_lane(grads: Gradients) -> Gradients:
+            self._lane(op.signature)
+            return transpose(grads)
+
+        tokens = []
+        if not any(requiring_grad(inputs)):
+            tokens = self._lane(op.signature).effect_tokens or default_effect_tokens()
+        return link_columns(transpose_in_lane, inputs, outputs, tokens)
+
+    def close(self, error: BaseException | None) -> None:
+        self._rendezvous.leave(self.rank, error)
+
+    def _lane(self, signature: Signature) -> Lane:
+        """The lane that this belongs to. Only a backward can get here from any other."""
+        lane = current_lane()
+        if lane is None or lane.communicator is not self:
             raise RuntimeError(
-                f"{self.signature.action}: grad is enabled in lane {enabled.index(True)}, but not "
-                f"in lane {enabled.index(False)}. Use one mode in all lanes, and detach instead."
+                f"{signature.action}: backward reached this collective outside the call that "
+                "made it, where it cannot meet the other lanes. Pass what you differentiate as "
+                "an argument of the map, or take the gradient inside it."
             )
-        with torch.set_grad_enabled(joint):
-            results = self.combine(arrivals)
-        if joint and len(arrivals) > 1:
-            refuse = _refusal(self.signature.action, weakref.ref(self.lane.call))
-            for node in {t.grad_fn for own in results for t in chain(*own) if t.grad_fn}:
-                node.register_prehook(refuse)
-        own = tracked if any(tracked) and not joint else ()
+        return lane
+
+    def _combine(self, arrivals: list[_Arrival]) -> list[_Outcome]:
+        """Do the work of a collective for all lanes."""
+        ops, columns, places, enabled, tracked, dual = zip(*arrivals)
+        if any(map(any, dual)):
+            return [(None, _in_any_lane(dual))] * self.size
+        is_tracked = any(map(any, tracked))
+        if self.shared_transforms:  # Those may follow tensors that do not say so.
+            in_callers_graph = any(enabled)
+        else:
+            in_callers_graph = is_tracked and (self.size == 1 or self._is_the_callers(arrivals))
+        if in_callers_graph and not all(enabled):
+            raise RuntimeError(
+                f"{ops[0].signature.action}: grad is enabled in lane {enabled.index(True)}, but "
+                f"not in lane {enabled.index(False)}. Use one mode in all lanes, and detach "
+                "instead."
+            )
+        try:
+            set_grad_mode(in_callers_graph)
+            results = _outputs(ops, columns, places)
+        finally:
+            set_grad_mode(enabled[self.rank])
+        if in_callers_graph and self.size > 1:
+            signature = ops[0].signature
+            _forbid_backward_in_lanes(results, signature.action, self._lane(signature).call)
+        own = _in_any_lane(tracked) if is_tracked and not in_callers_graph else []
         return [(outputs, own) for outputs in results]
 
-
-class _Sum(_Collective):
-    def combine(self, arrivals: Sequence[_Arrival]) -> list[Columns]:
-        _, columns, places, *_ = zip(*arrivals)
-        home = places[0]
-        sums = total(next(zip(*columns)), places, home)
-        if len(places) == 1:  # Nothing was added, so these are still the inputs.
-            return [[move(sums, home, home, copy=True)]]
-        return [[column] for column in (sums, *broadcast(sums, places[1:], home, copy=True))]
-
-
-class _Exchange(_Collective):
-    def __init__(
-        self,
-        peers: ThreadPeers,
-        lane: Lane,
-        signature: Signature,
-        to: Sequence[int],
-        senders: Sequence[int],
-    ) -> None:
-        super().__init__(peers, lane, signature)
-        self.to, self.senders = to, senders
-
-    def transposed(self) -> _Collective:
-        op = copy.copy(self)
-        op.to, op.senders = self.senders, self.to
-        return op
-
-    def combine(self, arrivals: Sequence[_Arrival]) -> list[Columns]:
-        sent = [dict(zip(arrival.op.to, arrival.columns)) for arrival in arrivals]
-        return [
-            [move(sent[i][j], at.place, arrivals[i].place, copy=True) for i in at.op.senders]
-            for j, at in enumerate(arrivals)
+    def _is_the_callers(self, arrivals: list[_Arrival]) -> bool:
+        """Whether the backward that may come through the lanes' tensors is the caller's."""
+        call, rendezvous = self._lane(arrivals[0].op.signature).call, self._rendezvous
+        if not call.differentiable:
+            return False
+        if (owners := rendezvous.graph_owners) is None:
+            arguments = tree_leaves([delivery.trees for delivery in call.deliveries])
+            owners = rendezvous.graph_owners = GraphOwners(arguments)
+        each = [
+            owners.is_the_callers(rank, chain(*arrival.columns))
+            for rank, arrival in enumerate(arrivals)
+            if arrival.grad_enabled
         ]
+        return any(each)
 
 
-def _sum_constants(parts: list[Any]) -> list[Any]:
-    """Each lane's sums, if no lane has anything to differentiate. Otherwise all meet again."""
-    if set(map(type, parts)) != {list}:
-        return [None] * len(parts)
-    sums = list(map(sum_on_host, *parts))
-    return [sums, *[[whole.clone() for whole in sums] for _ in parts[1:]]]
+def _outputs(
+    ops: Sequence[Collective], inputs: Sequence[Columns], places: Sequence[Place]
+) -> list[Columns]:
+    """Every lane's output columns, given every lane's input columns, by differentiable moves."""
+    match ops[0]:
+        case AllReduce():
+            sums = _sum([column for (column,) in inputs], places, places[0])
+            copies = broadcast(sums, places[1:], places[0], copy=True) if len(places) > 1 else []
+            return [[column] for column in (sums, *copies)]
+        case AllGather():
+            sent = [broadcast(own, places, at, copy=True) for (own,), at in zip(inputs, places)]
+            return list(map(list, zip(*sent)))
+        case ReduceScatter():
+            return [[_sum(parts, places, place)] for parts, place in zip(zip(*inputs), places)]
+    routes = [op for op in ops if isinstance(op, AllToAll)]
+    outgoing = [dict(zip(op.receivers, own)) for op, own in zip(routes, inputs)]
+    return [
+        [move(outgoing[i][j], places[j], places[i], copy=True) for i in op.senders]
+        for j, op in enumerate(routes)
+    ]
 
 
-def _any(flags: Sequence[list[bool]]) -> list[bool]:
+def _sum(parts: Sequence[list[Tensor]], sources: Sequence[Place], target: Place) -> list[Tensor]:
+    """`reduce`, into new tensors even if there is only one part."""
+    if len(parts) == 1:
+        return move(parts[0], target, sources[0], copy=True)
+    return reduce(parts, sources, target)
+
+
+def _in_any_lane(flags: Sequence[list[bool]]) -> list[bool]:
     return list(map(any, zip(*flags)))
 
 
-def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.zeros(shape, dtype=dtype, device=device)
+def _forbid_backward_in_lanes(results: list[Columns], action: str, call: Call) -> None:
+    """These results join all lanes' graphs, so one lane's backward would run into the others'."""
+    weak_call = weakref.ref(call)
 
-
-def _refusal(action: str, call: weakref.ref[Any]) -> Any:
-    def refuse(_: Any) -> None:
-        if (lane := current_lane()) is not None and lane.call is call():
+    def check(_: object) -> None:
+        if (lane := current_lane()) is not None and lane.call is weak_call():
             raise RuntimeError(
                 f"{action}: a lane ran backward through this collective, but its input depends on "
                 "tensors of the caller's that require grad, and both cannot differentiate it. "
@@ -237,4 +207,5 @@ def _refusal(action: str, call: weakref.ref[Any]) -> Any:
                 "torch.no_grad() and enable grad in the lane."
             )
 
-    return refuse
+    for node in {t.grad_fn for own in results for t in chain(*own) if t.grad_fn}:
+        node.register_prehook(check)

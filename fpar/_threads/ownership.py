@@ -16,13 +16,13 @@ class GraphOwners:
     """The owners of the autograd nodes that one call's collectives have been given.
 
     A node is the caller's if it leads to an argument of the map, or to a node that another lane has
-    reached. Each node's owner is kept in its metadata, so that it is visited once however many
-    collectives follow it, and is not kept alive.
+    reached. Each node's owner is stored in the node's metadata. That way the node is visited only
+    once, however many collectives follow it, and nothing here keeps it alive.
     """
 
     def __init__(self, arguments: Iterable[Tensor]) -> None:
         self._key = object()
-        # A leaf's node lasts only while something holds it.
+        # A leaf's node exists only while something refers to it.
         self._arguments: list[Any] = [
             node_of(tensor) for tensor in arguments if tensor.requires_grad
         ]

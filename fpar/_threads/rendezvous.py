@@ -3,137 +3,120 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
-from fpar._comm.communicator import Signature
+from fpar._comm.signature import Signature, describe_absence, describe_error, describe_mismatch
 from fpar._lanes.lane import Lane
 from fpar._lanes.lock import AWAY, FREE, HOLDING
 from fpar._spans import span
+from fpar._threads.ownership import GraphOwners
 from fpar._workers.event import SpinEvent
 
-Combine = Callable[[list[Any]], list[Any]]
-_SAME_ORDER = "Every lane must make the same collective calls in the same order, in backward too."
+Payload = TypeVar("Payload")
+Result = TypeVar("Result")
+_Waiting = dict[int, tuple[Any, SpinEvent | None]]  # By rank, the payload and the event to set.
 
 
 class Rendezvous:
-    """The last lane to arrive does the work for all, so each meeting costs one wake-up."""
+    """A reusable barrier at which the last lane to arrive does the work for all of them.
 
-    _signature: tuple[int, Signature] | None = None  # The first arrival's.
-    _left: tuple[int, str | None] | None = None  # The first to leave, and its error.
-    _failure: str | None = None
+    That way each collective costs one wake-up.
+
+    Attributes:
+        failure: Why the lanes can no longer meet.
+        graph_owners: What the collectives have found out about the lanes' autograd graphs.
+    """
+
+    failure: str | None = None
+    graph_owners: GraphOwners | None = None
+    _first: tuple[int, Signature] | None = None  # The first lane to arrive, and what it said.
+    _left: tuple[int, str | None] | None = None  # The first lane to end, and its error.
 
     def __init__(self, size: int) -> None:
-        self._size, self._spin = size, size <= torch.get_num_threads()
+        self.size, self._spin = size, size <= torch.get_num_threads()
         self._lock = threading.Lock()
-        self._waiting: dict[int, tuple[Any, SpinEvent | None]] = {}
+        self._waiting: _Waiting = {}
         self._results: dict[int, Any] = {}
-        self.requests: set[str] = set()
-        self._echoes: list[int] = []  # Lanes that were told of a failure that is not theirs.
 
-    def meet(self, lane: Lane, signature: Signature, payload: Any, combine: Combine) -> Any:
+    def meet(
+        self,
+        lane: Lane,
+        signature: Signature,
+        payload: Payload,
+        combine: Callable[[list[Payload]], Sequence[Result]],
+    ) -> Result:
         """Wait for all lanes, and return this lane's entry in `combine(payloads)`."""
-        index, turns = lane.index, lane.turns
+        rank, turns = lane.communicator.rank, lane.turns
         with span("wait", signature.action, lane):
-            before, turns[index] = turns[index], AWAY
+            before, turns[lane.index] = turns[lane.index], AWAY
             try:
-                self._arrive(lane, signature, payload, combine)
+                self._arrive(lane, rank, signature, payload, combine)
             finally:
                 if before == HOLDING:
                     lane.take_turns()
                 else:
-                    turns[index] = before
-        if index not in self._results:
-            raise self._echo(index)
-        return self._results.pop(index)
+                    turns[lane.index] = before
+        if rank not in self._results:
+            lane.communicator.failed_elsewhere = True
+            raise RuntimeError(self.failure)
+        return self._results.pop(rank)
 
-    def leave(self, lane: Lane, error: BaseException | None) -> None:
+    def leave(self, rank: int, error: BaseException | None) -> None:
+        """Note that a lane has ended, and fail any lane that waits for it."""
         if self._left is None:
-            self._left = lane.index, None if error is None else summary(error)
-        if self._signature is not None:  # A lane that comes later sees for itself who has left.
+            self._left = rank, None if error is None else describe_error(error)
+            self.graph_owners = None  # No collective can succeed now, and it holds tensors.
+        if self._first is not None:  # A lane that arrives later will see `_left` for itself.
             with self._lock:
-                self._check_all_can_come()
+                self._check_nobody_left()
 
-    def conclude(self, errors: dict[int, BaseException]) -> BaseException | None:
-        """The error that the others follow from."""
-        return errors[min(errors, key=lambda i: (i in self._echoes, i))] if errors else None
-
-    def _arrive(self, lane: Lane, signature: Signature, payload: Any, combine: Combine) -> None:
-        index = lane.index
+    def _arrive(
+        self,
+        lane: Lane,
+        rank: int,
+        signature: Signature,
+        payload: Payload,
+        combine: Callable[[list[Payload]], Sequence[Result]],
+    ) -> None:
         with self._lock:
-            if self._signature is None:
-                self._signature = index, signature
-            elif signature != self._signature[1]:
-                self._fail(disagreement(*self._signature, index, signature))
+            if self._first is None:
+                self._first = rank, signature
+            elif signature != self._first[1]:
+                self._fail(describe_mismatch(*self._first, rank, signature))
             if self._left is not None:
-                self._check_all_can_come()
-            if self._failure is not None:
+                self._check_nobody_left()
+            if self.failure is not None:
                 return
             arrived = self._waiting
-            gate = SpinEvent() if len(arrived) + 1 < self._size else None
-            arrived[index] = payload, gate
-            if gate is None:
-                self._waiting, self._signature = {}, None
-        if gate is None:
-            # The others may not wake at once, and no lane must take its turn ahead of them.
-            lane.turns.update(dict.fromkeys(arrived.keys() - {index}, FREE))
-            self._combine(index, signature, arrived, combine)
-        else:
-            gate.wait(self._spin, lane.callers_gate)
-
-    def _combine(self, index: int, signature: Signature, arrived: Any, combine: Combine) -> None:
+            event = SpinEvent() if len(arrived) + 1 < self.size else None
+            arrived[rank] = payload, event
+            if event is None:
+                self._waiting, self._first = {}, None
+        if event is not None:
+            return event.wait(self._spin, lane.callers_gate)
+        # The others may not wake at once, and no lane must take the lock ahead of them.
+        lane.turns.update(dict.fromkeys(arrived.keys() - {rank}, FREE))
         try:
-            self._results.update(enumerate(combine([arrived[i][0] for i in range(self._size)])))
+            self._results.update(enumerate(combine([arrived[i][0] for i in range(self.size)])))
         except BaseException as error:
-            self._failure = f"{signature.action}: lane {index} raised {summary(error)}"
+            self.failure = f"{signature.action}: lane {rank} raised {describe_error(error)}"
             raise
         finally:
-            _release(arrived)
+            _wake(arrived)
 
-    def _check_all_can_come(self) -> None:
-        if self._left is not None and self._signature is not None:
-            self._fail(absence(*self._signature, *self._left))
+    def _check_nobody_left(self) -> None:
+        if self._left is not None and self._first is not None:
+            self._fail(describe_absence(*self._first, *self._left))
 
     def _fail(self, message: str) -> None:
-        self._failure = self._failure or message
-        _release(self._waiting)
-
-    def _echo(self, index: int) -> RuntimeError:
-        self._echoes.append(index)
-        return RuntimeError(self._failure)
+        self.failure = self.failure or message
+        _wake(self._waiting)
 
 
-def _release(lanes: dict[int, tuple[Any, SpinEvent | None]]) -> None:
-    while lanes:
-        if gate := lanes.popitem()[1][1]:
-            gate.open()
-
-
-def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error!s:.300}"
-
-
-def absence(waiter: int, signature: Signature, absent: int, error: str | None) -> str:
-    why = f"returned without it. {_SAME_ORDER}" if error is None else f"raised {error}"
-    return f"lane {waiter} called {signature.action}, but lane {absent} {why}"
-
-
-def disagreement(a: int, ours: Signature, b: int, theirs: Signature) -> str:
-    if a > b:
-        return disagreement(b, theirs, a, ours)
-    if ours.action != theirs.action:
-        return f"lane {a} called {ours.action}, but lane {b} called {theirs.action}. {_SAME_ORDER}"
-    odd = [
-        ", ".join([_describe(*leaf) for leaf in one.leaves if leaf not in other.leaves][:4])
-        for one, other in ((ours, theirs), (theirs, ours))
-    ]
-    return (
-        f"{ours.action}: lane {a} has {odd[0] or 'no such leaf'}, but lane {b} has "
-        f"{odd[1] or 'no such leaf'}. Every lane must pass the same structure, shapes and dtypes."
-    )
-
-
-def _describe(path: str, dtype: Any, shape: Any = None) -> str:
-    return f"{path} as {dtype!s:.80}" + ("" if shape is None else f" of shape {tuple(shape)}")
+def _wake(waiting: _Waiting) -> None:
+    while waiting:
+        if event := waiting.popitem()[1][1]:
+            event.open()

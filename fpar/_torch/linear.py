@@ -1,8 +1,8 @@
 """Linear operations that every transform understands, to any order.
 
 An operation says what it does to plain tensors and what its transpose is. `apply` derives the
-rest by peeling off one transform at a time: vmap's dimension rides along, tangents ride along as
-extra leaves, and reverse mode gets one node whose backward is the transpose.
+rest by peeling off one transform at a time: vmap's dimension becomes a leading dimension, tangents
+become extra leaves, and reverse mode gets one node whose backward is the transpose.
 
 `autograd.Function` does the same peeling but cannot serve: `functionalize` refuses it, it cannot
 stop at the transforms that lanes share, and it makes exactly one node at each level.
@@ -10,9 +10,11 @@ stop at the transforms that lanes share, and it makes exactly one node at each l
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, compress
+from itertools import chain, compress, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,39 +28,49 @@ from fpar._torch.graph import link
 
 # Lists of equal length, such as one for each lane. Position i in each is a part of leaf i.
 Columns = list[list[Tensor]]
+Gradients = list[list[Tensor | None]]  # Columns in which a tensor that got no gradient has None.
+
+_requires_grad = attrgetter("requires_grad")
 
 
-class Linear:
+class Linear(ABC):
     """A map from columns to columns that is linear, and treats all leaves and shapes alike."""
 
     depth = 0  # How many of the outermost transforms `plain` deals with itself.
 
-    def run(self, columns: Columns) -> Columns:
-        """The values. A leaf that requires grad must come out as a new tensor object."""
-        raise NotImplementedError
+    @abstractmethod
+    def plain(self, columns: Columns) -> Columns:
+        """Run with no transform left to peel off, and `track` what plain autograd follows."""
 
-    def transpose(self, grads: list[list[Any]]) -> list[list[Any]]:
-        """The inputs' gradients from the outputs', by way of `apply`."""
-        raise NotImplementedError
+    @abstractmethod
+    def record(self, inputs: Columns, outputs: Columns) -> Columns:
+        """Connect the outputs to the inputs by an autograd node whose backward is the transpose."""
 
     def agree(self, transform: str, flags: list[bool]) -> list[bool]:
         """The leaves that a transform follows in any lane, given those that it follows here."""
         return flags
 
     def raw_tangents(self, columns: Columns) -> list[bool]:
-        """The leaves whose `forward_ad` tangents `apply` must take off before `plain`."""
+        """The leaves whose `forward_ad` tangents `apply` must separate before it calls `plain`."""
         return with_tangent(columns)
 
     def at_output(self, column: int) -> AbstractContextManager[Any]:
-        """A context for work on an output column: even a view's node remembers its stream."""
+        """A context for work on an output column, since even a view's node records its stream."""
         return nullcontext()
 
-    def effect_tokens(self) -> list[Tensor]:
-        """Extra inputs that keep the node in backward when only other lanes need it there."""
-        return [torch.empty(0, device="cpu", requires_grad=True)] if not transforms.depth() else []
+
+class LocalLinear(Linear):
+    """A linear op that one thread carries out by itself."""
+
+    @abstractmethod
+    def run(self, columns: Columns) -> Columns:
+        """The values. A leaf that requires grad must come out as a new tensor object."""
+
+    @abstractmethod
+    def transpose(self, grads: Gradients) -> Gradients:
+        """The inputs' gradients from the outputs', by way of `apply`."""
 
     def plain(self, columns: Columns) -> Columns:
-        """Run with no transform left to peel off."""
         tracked = requiring_grad(columns)
         if not any(tracked):
             return self.run(columns)
@@ -67,17 +79,33 @@ class Linear:
         return track(self, columns, outputs, tracked)
 
     def record(self, inputs: Columns, outputs: Columns) -> Columns:
-        """Join outputs to inputs in the autograd graph."""
-        width = len(inputs[0])
-        flat = list(chain(*inputs))
-        effect_tokens = [] if any(tensor.requires_grad for tensor in flat) else self.effect_tokens()
-        unused = [None] * len(effect_tokens)
+        return link_columns(self.transpose, inputs, outputs)
 
-        def backward(grads: Sequence[Any]) -> list[Any]:
-            return list(chain(*self.transpose(as_columns(grads, width)), unused))
 
-        linked = link(backward, flat + effect_tokens, list(chain(*outputs)))
-        return as_columns(linked, width)
+def link_columns(
+    transpose: Callable[[Gradients], Gradients],
+    inputs: Columns,
+    outputs: Columns,
+    effect_tokens: Sequence[Tensor] = (),
+) -> Columns:
+    """`outputs` as the results of one autograd node, whose backward is `transpose`.
+
+    Args:
+        effect_tokens: Extra inputs, which get no gradient. They make backward run the node even if
+            none of `inputs` needs a gradient.
+    """
+    width, unused = len(inputs[0]), [None] * len(effect_tokens)
+
+    def backward(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        return list(chain(*transpose(as_columns(grads, width)), unused))
+
+    linked = link(backward, list(chain(*inputs, effect_tokens)), list(chain(*outputs)))
+    return as_columns(linked, width)
+
+
+def default_effect_tokens() -> list[Tensor]:
+    """An effect token that plain autograd follows. Under a transform there can be none."""
+    return [] if transforms.depth() else [torch.empty(0, device="cpu", requires_grad=True)]
 
 
 def apply(op: Linear, columns: Columns) -> Columns:
@@ -89,13 +117,18 @@ def apply(op: Linear, columns: Columns) -> Columns:
         return _RULES[top.key()](op, columns, top)
     if not depth:
         forward = forward_ad._current_level >= 0
-        # Lanes are not told of the older vmap, which reaches them only with batched tangents.
+        # A lane does not inherit the legacy vmap, which reaches it only through batched tangents.
         legacy = forward or transforms.in_legacy_vmap()
         if legacy and any(map(functorch.is_legacy_batchedtensor, chain(*columns))):
             return _legacy_vmap(op, columns)
         if forward and any(dual := op.raw_tangents(columns)):
             return apply_to_duals(op, columns, dual)
     return op.plain(columns)
+
+
+def in_forward_mode() -> bool:
+    """Whether any thread of this process has opened a level of `forward_ad`."""
+    return forward_ad._current_level >= 0
 
 
 def with_tangent(columns: Columns) -> list[bool]:
@@ -113,11 +146,10 @@ def apply_to_duals(op: Linear, columns: Columns, dual: list[bool]) -> Columns:
 
 
 def requiring_grad(columns: Columns) -> list[bool]:
+    """The leaves that plain autograd follows."""
     if not torch.is_grad_enabled():
         return [False] * len(columns[0])
-    if len(columns) == 1:
-        return [tensor.requires_grad for tensor in columns[0]]
-    return _any(lambda tensor: tensor.requires_grad, columns)
+    return _any(_requires_grad, columns)
 
 
 def track(op: Linear, inputs: Columns, outputs: Columns, tracked: list[bool]) -> Columns:
@@ -243,7 +275,8 @@ def _as_duals(op: Linear, columns: Columns, dual: list[bool]) -> Columns:
 
 
 def _any(test: Callable[[Tensor], bool], columns: Columns) -> list[bool]:
-    return [any(map(test, leaf)) for leaf in zip(*columns)]
+    """For each leaf, whether any of its parts passes the test."""
+    return list(map(any, zip(*map(map, repeat(test), columns))))
 
 
 def _map(

@@ -2,143 +2,225 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fpar._comm.backend import Backend
+from fpar._comm.moves import Moves
 from fpar._devices import streams
 from fpar._devices.transfer import move
-from fpar._lanes.call import Call
 from fpar._partition.argument import Argument
+from fpar._partition.delivery import Delivery
 from fpar._shards import entries, layout_of, make_shards
-from fpar._training.gradients import CALLER, Tape
-from fpar._trees.leaves import PLAIN_TENSORS, holds_tensors, is_array, is_inexact
-from fpar._trees.mapping import Tensors
-from fpar._trees.structure import Structure, flatten
+from fpar._training.loss import CALLER
+from fpar._trees.leaves import holds_tensors, is_array, is_inexact
+from fpar._trees.plans import PlanCache
+from fpar._trees.structure import Prefix, Structure, flatten
+
+_NO_PREFIX = Prefix("", None)
+_device_of = attrgetter("device")
 
 
-def params_in_lanes(call: Call) -> tuple[dict[int, list[Any]], Structure, list[int]]:
-    """Each lane's parameters as leaves in one order, and which of their tensors are pieces."""
-    delivery = call.deliveries[0]
-    params = delivery.argument
-    if not params.resident:
-        _check_differentiable(params.leaves, params.structure)
-        return delivery.leaves, params.structure, []
-    (first, tree), *others = delivery.trees.items()
-    leaves, _, structure = flatten(tree, CALLER, "params")
-    _check_differentiable(leaves, structure)
-    found, pieces = {first: leaves}, _paths_of_pieces(params)
-    call.backend.expect("the list of parameters that are pieces", sorted(pieces))
-    for i, tree in others:
-        found[i] = structure.align(tree, "the first lane", f"lane {i}", "Entries must be alike.")
-        _check_alike(leaves, found[i], structure, i, pieces)
-    paths = tensor_paths(leaves, structure) if pieces else []
-    return found, structure, [i for i, path in enumerate(paths) if path in pieces]
+class _ResidentPlan(NamedTuple):
+    """Where the tensors are among the leaves of one lane's entries of the Shards in `params`."""
+
+    structures: Sequence[Structure] = ()  # That of each entry.
+    replicas: Sequence[int] = ()
+    pieces: Sequence[int] = ()
 
 
-def _paths_of_pieces(params: Argument) -> set[str]:
-    return {
-        params.path(position) + path
-        for position, shards in params.shards()
-        if (layout := layout_of(shards)) and layout.has_splits
-        for path, leaf in layout.describe(entries(shards)).items()
-        if leaf is not None and leaf.splits
-    }
+class Parameters:
+    """The `params` of one step, as a flat list of tensors for each of this process's lanes.
+
+    The list has the replicas first, whose gradients are summed over lanes. After them come the
+    pieces, which differ from lane to lane and whose gradients are not summed.
+
+    Args:
+        pieces: The result of `paths_of_pieces`.
+
+    Attributes:
+        tensors: That list, by lane.
+        replicas: How many of the tensors are replicas.
+    """
+
+    def __init__(self, delivery: Delivery, pieces: frozenset[str]) -> None:
+        self._argument = argument = delivery.argument
+        plan = argument.plan
+        # A lane's leaves are those of the argument, and then those inside its entries of Shards.
+        self._leaves, self._positions = delivery.leaves, plan.tensors
+        self._resident = _ResidentPlan()
+        _check_differentiable(argument)
+        if plan.resident:
+            self._open_shards(delivery, pieces)
+        self.replicas = len(self._positions) - len(self._resident.pieces)
+        self.tensors = {
+            lane: list(map(leaves.__getitem__, self._positions))
+            for lane, leaves in self._leaves.items()
+        }
+
+    def _open_shards(self, delivery: Delivery, pieces: frozenset[str]) -> None:
+        plan, lanes = self._argument.plan, tuple(delivery.leaves)
+        trees = [list(map(own.__getitem__, plan.resident)) for own in delivery.leaves.values()]
+        paths = tuple(plan.resident.values())
+        inside, self._resident = _resident_plans.get(trees, _NO_PREFIX, paths, lanes, pieces)
+        start, count = len(self._argument.leaves), len(inside) // len(lanes)
+        self._leaves = {
+            lane: delivery.leaves[lane] + inside[i * count : (i + 1) * count]
+            for i, lane in enumerate(lanes)
+        }
+        resident = chain(self._resident.replicas, self._resident.pieces)
+        self._positions = [*plan.tensors, *map(start.__add__, resident)]
+
+    def paths(self) -> list[str]:
+        """The path of each tensor."""
+        structures = self._argument.plan.structure, *self._resident.structures
+        paths = [path for structure in structures for path in structure.paths()]
+        return [paths[position] for position in self._positions]
+
+    def build(self, lane: int, tensors: Iterable[Tensor]) -> Any:
+        """The tree that the lane's function gets, with these in place of its tensors."""
+        plan, leaves = self._argument.plan, self._leaves[lane].copy()
+        for position, tensor in zip(self._positions, tensors):
+            leaves[position] = tensor
+        if plan.resident:
+            for position, entry in zip(plan.resident, self._build_entries(leaves)):
+                leaves[position] = entry
+        return plan.structure.build(leaves)
+
+    def gradients(
+        self,
+        summed: list[Tensor | None],
+        pieces: Mapping[int, Sequence[Tensor | None]],
+        moves: Moves,
+    ) -> Any:
+        """The tree of gradients, with each where its parameter is.
+
+        Args:
+            summed: The replicas' gradients, on the output device.
+            pieces: Each lane's gradients of its pieces. If there are any, no lane is idle.
+            moves: For all lanes, including any that were idle.
+        """
+        argument, plan = self._argument, self._argument.plan
+        leaves: list[Any] = [None] * len(argument.leaves)
+        for position, grad in zip(plan.tensors, summed):
+            leaves[position] = grad
+        params = list(map(argument.leaves.__getitem__, plan.tensors))
+        for device in set(map(_device_of, params)) - {moves.output_device}:
+            _move_gradients(leaves, plan.tensors, params, device)
+        if plan.resident:
+            trees = self._resident_gradients(summed[len(plan.tensors) :], pieces, moves)
+            for k, (position, shards) in enumerate(argument.shards()):
+                values = {lane: own[k] for lane, own in trees.items()}
+                leaves[position] = make_shards(values, moves.devices, layout_of(shards))
+        return plan.structure.build(leaves)
+
+    def _resident_gradients(
+        self,
+        summed: list[Tensor | None],
+        pieces: Mapping[int, Sequence[Tensor | None]],
+        moves: Moves,
+    ) -> dict[int, list[Any]]:
+        """Each lane's entries, with copies of the summed gradients and with the lane's own."""
+        positions = self._positions[len(self._argument.plan.tensors) :]
+        present = {position: grad for position, grad in zip(positions, summed) if grad is not None}
+        trees = {}
+        for lane, copies in moves.broadcast(list(present.values()), copy=True).items():
+            leaves: list[Any] = [None] * max(map(len, self._leaves.values()))
+            own = zip(positions[len(summed) :], pieces.get(lane, ()))
+            for position, grad in chain(zip(present, copies), own):
+                leaves[position] = grad
+            trees[lane] = moves.from_lane(lane, self._build_entries(leaves))
+        return trees
+
+    def _build_entries(self, leaves: list[Any]) -> list[Any]:
+        inside = iter(leaves[len(self._argument.leaves) :])
+        return [structure.build(inside) for structure in self._resident.structures]
 
 
-def tensor_paths(leaves: list[Any], structure: Structure) -> list[str]:
-    return [path for path, leaf in zip(structure.paths(), leaves) if isinstance(leaf, Tensor)]
+def paths_of_pieces(params: Argument) -> frozenset[str]:
+    """The paths of the resident tensors whose layout says that the lanes hold pieces of them."""
+    found: set[str] = set()
+    for position, shards in params.shards():
+        if (layout := layout_of(shards)) and layout.has_splits:
+            start, leaves = params.plan.resident[position], layout.describe(entries(shards))
+            found.update(start + path for path, leaf in leaves.items() if leaf and leaf.splits)
+    return frozenset(found)
 
 
-def _in_lanes(trees: list[Any], tapes: dict[int, Tape], backend: Backend) -> dict[int, list[Any]]:
-    """Each lane's trees, with copies of the summed gradients and with the lane's own."""
-    found, results = Tensors(trees, CALLER), {}
-    for lane, tensors in backend.broadcast(found.tensors, copy=True).items():
-        own = found.replace(tensors)
-        if lane in tapes and (grads := tapes[lane].own_grads):  # With pieces, no lane is idle.
-            leaves, _, structure = flatten(own, CALLER, "grads")
-            own = structure.build(
-                [grads[x.number] if isinstance(x, _OwnGradient) else x for x in leaves]
-            )
-        results[lane] = backend.from_lane(lane, own)
-    return results
-
-
-def place_gradients(
-    grads: list[Any], tapes: dict[int, Tape], params: Argument, backend: Backend, materialize: bool
-) -> Any:
-    """The tree of gradients, with each where its parameter is. `grads` are the replicas'."""
-    tape = next(iter(tapes.values()))
-    if materialize and not PLAIN_TENSORS.issuperset(map(type, grads)):
-        zeros = functools.partial(torch.zeros_like, device=backend.output_device)
-        replicas = tape.replicated(tape.tensors)
-        grads = [zeros(t) if grad is None else grad for grad, t in zip(grads, replicas)]
-    for number, position in enumerate(tape.split):
-        grads.insert(position, _OwnGradient(number))
-    leaves = grads
-    if len(grads) < len(tape.leaves):
-        found = iter(grads)
-        leaves = [next(found) if isinstance(x, Tensor) else None for x in tape.leaves]
-    if params.resident:
-        leaves = params.structure.align(tape.structure.build(leaves), "", "", "")
-    away: dict[torch.device, list[int]] = {}
-    for i in params.shared:
-        if leaves[i] is not None and (device := params.leaves[i].device) != backend.output_device:
-            away.setdefault(device, []).append(i)
-    for device, positions in away.items():
-        moved = move([leaves[i] for i in positions], streams.current(device))
-        for i, grad in zip(positions, moved):
-            leaves[i] = grad
-    if params.resident:
-        trees = _in_lanes([leaves[i] for i in params.resident], tapes, backend)
-        for k, (i, shards) in enumerate(params.shards()):
-            values = {lane: own[k] for lane, own in trees.items()}
-            leaves[i] = make_shards(values, backend.devices, layout_of(shards))
-    return params.structure.build(leaves)
-
-
-class _OwnGradient:
-    """In a tree of gradients, this stands for each lane's gradient of one of its pieces."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def _check_differentiable(leaves: Sequence[Any], structure: Structure) -> None:
-    if PLAIN_TENSORS.issuperset(map(type, leaves)) and all(map(Tensor.is_floating_point, leaves)):
-        return
-    for i, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor):
-            if is_inexact(leaf):
-                continue
-            found = f"a tensor of {leaf.dtype}"
-        elif is_array(leaf) or holds_tensors(leaf):
-            found = f"a {type(leaf).__name__}"
-        else:
-            continue
-        raise TypeError(
-            f"{CALLER}: {structure.path(i)} is {found}, which cannot be differentiated. params "
-            "takes a tree of floating tensors, such as dict(module.named_parameters()); pass "
-            "buffers and constants after inputs."
-        )
-
-
-def _check_alike(
-    ours: list[Any], theirs: list[Any], structure: Structure, lane: int, pieces: set[str]
+def _move_gradients(
+    grads: list[Any], positions: list[int], params: list[Tensor], device: torch.device
 ) -> None:
+    """Move to `device` the gradients of the parameters that are there."""
+    there = [i for i, p in zip(positions, params) if p.device == device and grads[i] is not None]
+    for i, grad in zip(there, move([grads[i] for i in there], streams.current(device))):
+        grads[i] = grad
+
+
+def _plan_resident(
+    trees: list[list[Any]],
+    _: Prefix,
+    names: tuple[str, ...],
+    lanes: tuple[int, ...],
+    pieces: frozenset[str],
+) -> tuple[list[Any], _ResidentPlan]:
+    """Check each lane's entries. Return all their leaves, one lane after another, and the plan."""
+    flattened = [flatten(entry, CALLER, name) for entry, name in zip(trees[0], names)]
+    structures = [structure for _, _, structure in flattened]
+    first = [leaf for leaves, _, _ in flattened for leaf in leaves]
+    paths = [path for structure in structures for path in structure.paths()]
+    for leaf, path in zip(first, paths):
+        if problem := _why_not_differentiable(leaf):
+            raise _not_differentiable(path, problem)
+    found = first.copy()
+    for lane, own in zip(lanes[1:], trees[1:]):
+        sides = "the first lane", f"lane {lane}", "Entries must be alike."
+        leaves = [x for each, entry in zip(structures, own) for x in each.align(entry, *sides)]
+        for ours, theirs, path in zip(first, leaves, paths):
+            _check_alike(ours, theirs, path, lane, path in pieces)
+        found += leaves
+    tensors = [i for i, leaf in enumerate(first) if isinstance(leaf, Tensor)]
+    replicas = [i for i in tensors if paths[i] not in pieces]
+    return found, _ResidentPlan(structures, replicas, [i for i in tensors if paths[i] in pieces])
+
+
+_resident_plans = PlanCache(_plan_resident)
+
+
+def _check_differentiable(params: Argument) -> None:
+    """Check the leaves that are not Shards."""
+    for position in params.plan.not_floating:
+        if problem := _why_not_differentiable(params.leaves[position]):
+            raise _not_differentiable(params.path(position), problem)
+
+
+def _why_not_differentiable(leaf: Any) -> str | None:
+    if isinstance(leaf, Tensor):
+        return None if is_inexact(leaf) else f"a tensor of {leaf.dtype}"
+    return f"a {type(leaf).__name__}" if is_array(leaf) or holds_tensors(leaf) else None
+
+
+def _not_differentiable(path: str, found: str) -> TypeError:
+    return TypeError(
+        f"{CALLER}: {path} is {found}, which cannot be differentiated. params takes a tree of "
+        "floating tensors, such as dict(module.named_parameters()); pass buffers and constants "
+        "after inputs."
+    )
+
+
+def _check_alike(ours: Any, theirs: Any, path: str, lane: int, is_piece: bool) -> None:
+    if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
+        if ours.dtype == theirs.dtype and (is_piece or ours.shape == theirs.shape):
+            return
+    elif not isinstance(ours, Tensor) and not isinstance(theirs, Tensor):
+        return
     facts = lambda x: f"{x.dtype} {tuple(x.shape)}" if isinstance(x, Tensor) else "no tensor"
-    for i, (a, b) in enumerate(zip(ours, theirs)):
-        tensors = isinstance(a, Tensor) + isinstance(b, Tensor)
-        if tensors == 1 or (tensors and (a.shape != b.shape or a.dtype != b.dtype)):
-            if tensors == 2 and a.dtype == b.dtype and structure.path(i) in pieces:
-                continue
-            raise ValueError(
-                f"{CALLER}: {structure.path(i)} is {facts(a)} in the first lane, but {facts(b)} "
-                f"in lane {lane}. Resident params must be replicas, unless their layout says that "
-                "they are pieces. Make them with fpar.scatter, or restore their layout with "
-                "fpar.Shards(values, devices, like=old)."
-            )
+    raise ValueError(
+        f"{CALLER}: {path} is {facts(ours)} in the first lane, but {facts(theirs)} in lane {lane}. "
+        "Resident params must be replicas, unless their layout says that they are pieces. Make "
+        "them with fpar.scatter, or restore their layout with "
+        "fpar.Shards(values, devices, like=old)."
+    )

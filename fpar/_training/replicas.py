@@ -8,7 +8,6 @@ from collections.abc import Hashable, Sequence
 from itertools import compress
 
 import torch
-from torch import Tensor
 
 from fpar._alerts import warn, when_known
 from fpar._comm.backend import Backend
@@ -16,12 +15,13 @@ from fpar._devices import streams
 from fpar._lanes.state.compare import checksum
 from fpar._torch.context import without_modes
 from fpar._torch.transforms import unwrapped
+from fpar._training.parameters import Parameters
 
 _PERIOD = 256  # Steps are checked at each power of two, and then at this interval.
 
 
 class ReplicaCheck:
-    """The checks of one training step. Each reads all the parameters, so they are spaced out."""
+    """The checks for one step function. Each reads all the parameters, so they are spaced out."""
 
     def __init__(self) -> None:
         self._steps: Counter[Hashable] = Counter()
@@ -33,15 +33,16 @@ class ReplicaCheck:
         is_due = step % _PERIOD == 0 or (step < _PERIOD and step.bit_count() == 1)
         return is_due and not self._warned
 
-    def run(
-        self, backend: Backend, replicas: dict[int, list[Tensor]], paths: Sequence[str]
-    ) -> None:
-        """Warn if the lanes' tensors at one of these paths differ."""
+    def run(self, backend: Backend, params: Parameters) -> None:
+        """Warn if one of the replicas differs between lanes."""
+        if not (paths := params.paths()[: params.replicas]):
+            return
         with without_modes():
             parts = {}
             for lane, place in backend.places.items():
                 with streams.on(place):
-                    sums = [checksum(unwrapped(tensor), place.device) for tensor in replicas[lane]]
+                    replicas = params.tensors[lane][: params.replicas]
+                    sums = [checksum(unwrapped(tensor), place.device) for tensor in replicas]
                     parts[lane] = [torch.stack(sums)]
             each = torch.stack([sums for (sums,) in backend.gather(parts, backend.output_device)])
             report = functools.partial(self._report, backend.caller, paths)

@@ -1,297 +1,219 @@
-"""The gradient of the whole batch, with backward running inside the lanes."""
+"""One training step: split the batch, differentiate in every lane, and sum the gradients."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from itertools import chain, islice, repeat
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fpar._comm.backend import Backend
+from fpar._backends import Preparing, open_backend
+from fpar._comm.backend import Backend, Reducer
+from fpar._comm.moves import LocalMoves
 from fpar._devices import streams
-from fpar._devices.discovery import Devices, Streams, is_integer, resolve_devices
+from fpar._devices.discovery import Streams
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane
-from fpar._maps import IN_WORDS, OUT_WORDS, check_function, named_after, with_keywords
-from fpar._moves import Sizes
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
 from fpar._partition.join import Rules, join
-from fpar._partition.options import check_dims
-from fpar._partition.weights import check_weight, normalized_weights, weigh
+from fpar._partition.options import Sizes
+from fpar._partition.weights import normalized_weights, weigh
 from fpar._shards import layout_of
 from fpar._spans import span
-from fpar._threads.backend import Preparing, ThreadBackend, open_backend
-from fpar._torch import transforms
-from fpar._torch.compiling import eager
-from fpar._torch.context import set_grad_mode
-from fpar._training.gradients import (
-    CALLER,
-    Piece,
-    Tape,
-    check_not_bypassed,
-    detached_gradients,
-    fresh_leaves,
-    transformed_gradients,
-)
-from fpar._training.host_step import HostStep
-from fpar._training.parameters import params_in_lanes, place_gradients, tensor_paths
+from fpar._training.lane_step import LaneStep, MicroBatch, fresh_leaves
+from fpar._training.loss import CALLER, check_not_bypassed
+from fpar._training.parameters import Parameters, paths_of_pieces
 from fpar._training.replicas import ReplicaCheck
-from fpar._trees.mapping import only_tensors
 from fpar._trees.rows import balanced
-from fpar._trees.structure import Prefix, flatten
+from fpar._trees.structure import Prefix
 
-_CHECK_REPLICAS = "check replicas"
-
-
-def grad_and_value(
-    fn: Callable[..., Any],
-    *,
-    devices: Devices | None = None,
-    has_aux: bool = False,
-    reduction: str = "mean",
-    in_dims: Any = 0,
-    aux_dims: Any = 0,
-    sizes: Sizes | None = None,
-    weight: Callable[[Any], Any] | None = None,
-    micro_batch: int | None = None,
-    create_graph: bool = False,
-    materialize_grads: bool = True,
-    streams: Streams | None = None,
-) -> Callable[..., tuple[Any, Any]]:
-    """A function from `(params, inputs, *rest)` to `(grads, loss)` for the whole batch.
-
-    >>> step = fpar.grad_and_value(lambda w, x: (w * x).mean(), devices=["cpu", "cpu"])
-    >>> step(torch.tensor(2.0), torch.arange(5.0))
-    (tensor(2.), tensor(4.))
-
-    Gradients sit where `params` do, and have their layout: each replica from `replicate` gets the
-    whole gradient, and each piece from `scatter` gets its own piece of it.
-    Results are detached, unless `create_graph` is set or a `torch.func` transform is active.
-
-    Args:
-        fn: Called as `fn(params, shard, *rest, **kwargs)`, and returns the loss of its rows. `rest`
-            and keywords are for frozen weights, buffers and constants: every lane gets all of them,
-            and they are never differentiated.
-        devices: By default those of any `Shards`, or else `fpar.devices()`.
-        has_aux: `fn` returns `(loss, aux)`, and the result is `(grads, (loss, aux))`.
-        reduction: Whether the loss is a `"mean"` or a `"sum"` over rows.
-        in_dims: As `dim` in `scatter`.
-        aux_dims: As `out_dims` in `data_parallel`, for `aux`.
-        sizes: As in `scatter`.
-        weight: A function from a shard to its weight in a mean, such as its count of tokens.
-        micro_batch: Work through each shard in pieces of at most this many rows, to save memory.
-            Collectives cannot be used then.
-        create_graph: Keep the results differentiable.
-        materialize_grads: Give zeros for leaves that the loss does not use, rather than `None`.
-        streams: A stream for each lane to run on.
-    """
-    check_function(fn, CALLER)
-    check_weight(weight, CALLER)
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f'{CALLER}: reduction is {reduction!r:.60}. Use "mean" or "sum".')
-    if micro_batch is not None:
-        _check_micro_batch(micro_batch, aux_dims if has_aux else 0)
-    step = _Step(
-        fn,
-        None if devices is None else resolve_devices(devices, CALLER),
-        has_aux,
-        reduction,
-        check_dims(in_dims, CALLER, "in_dims", IN_WORDS),
-        check_dims(aux_dims, CALLER, "aux_dims", OUT_WORDS),
-        sizes,
-        weight,
-        micro_batch,
-        materialize_grads,
-        streams,
-    )
-    usual = None
-    if step.in_dims.value == 0 and all(x is None for x in (sizes, weight, micro_batch, streams)):
-        dims = step.aux_dims if has_aux else None
-        usual = HostStep(fn, step.devices, reduction == "mean", dims, materialize_grads)
-
-    @eager
-    def grads_and_loss(params: Any, inputs: Any, *rest: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if torch.is_inference_mode_enabled():  # Like no_grad, it is no reason to give zeros.
-            with torch.inference_mode(False), torch.no_grad():
-                return grads_and_loss(params, inputs, *rest, **kwargs)
-        detached, enabled = not (create_graph or transforms.depth()), torch.is_grad_enabled()
-        try:
-            set_grad_mode(enabled and not detached)
-            if detached and usual and not kwargs and (result := usual.run(params, inputs, rest)):
-                return result
-            with span("call", CALLER):
-                return step.run(params, inputs, rest, kwargs, detached)
-        finally:
-            set_grad_mode(enabled)
-
-    return named_after(fn, grads_and_loss)
+_CHECK_REPLICAS = "check that the replicas are equal"
+Schedule = list[list[MicroBatch]]  # The micro-batches of each lane.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
+class Step:
+    """The checked options of `grad_and_value`, and the step that they describe."""
+
     fn: Callable[..., Any]
-    devices: Any
+    devices: Sequence[torch.device] | None
     has_aux: bool
     reduction: str
     in_dims: Prefix
-    aux_dims: Prefix
-    sizes: Any
-    weight: Any
+    aux_rules: Rules
+    sizes: Sizes | None
+    weight: Callable[[Any], Any] | None
     micro_batch: int | None
     materialize: bool
-    streams: Any
+    streams: Streams | None
     replica_check: ReplicaCheck = dataclasses.field(default_factory=ReplicaCheck)
 
     def run(
         self, params: Any, inputs: Any, rest: Any, kwargs: dict[str, Any], detached: bool
     ) -> tuple[Any, Any]:
+        """The gradients and the value. Unless they are `detached`, they are differentiable."""
         with Preparing(CALLER, self.devices, params, inputs, rest, kwargs):
             batch = Argument(inputs, CALLER, "inputs", self.in_dims, copy=True)
-            arguments = [weights := Argument(params, CALLER, "params"), batch]
+            arguments = [Argument(params, CALLER, "params"), batch]
             if rest:
                 arguments.append(Argument(rest, CALLER, "rest"))
-            arguments, keywords = with_keywords(arguments, kwargs)
-            everyone = open_backend(CALLER, self.devices, self.streams, arguments)
-        self.expect_same_options(everyone, detached)
-        options: dict[str, Any] = {"skip_idle": True, "keywords": keywords}
-        with everyone, Call(everyone, arguments, batch, self.sizes, **options) as call:
-            backend = call.backend
-            if self.micro_batch is not None:
-                call.no_collectives = "with micro_batch, a lane never has its whole shard at once"
-            tapes, lane_shares = self.prepare(call, detached, bool(rest))
-            # Parameters that lose their layout are checked as if for the first time.
-            kind = tuple(layout_of(shards) is None for _, shards in weights.shards())
-            if kind and len(backend.devices) > 1 and self.replica_check.count_step(kind):
-                call.peers.requests.add(_CHECK_REPLICAS)
-            summed = backend.gradient_sum() if detached else None
-
-            def work(lane: Lane) -> Any:
-                tape = tapes[lane.index]
-                if summed is None:
-                    transformed_gradients(lane, tape)
-                else:
-                    detached_gradients(lane, tape, summed)
-                    backend.foretell_loss(tape.loss)
-                if self.materialize:
-                    own = zip(tape.own_grads, map(tape.tensors.__getitem__, tape.split))
-                    tape.own_grads = [torch.zeros_like(t) if g is None else g for g, t in own]
-                return self.join_pieces(lane, tape)
-
-            results = call.run(work)
+            if keywords := Argument(kwargs, CALLER, "kwargs") if kwargs else None:
+                arguments.append(keywords)
+            pieces = paths_of_pieces(arguments[0])
+            options = self._common_options(detached, pieces)
+            everyone = open_backend(CALLER, self.devices, self.streams, arguments, options)
+        with (
+            everyone,
+            Call(everyone, arguments, batch, self.sizes, skip_idle=True, keywords=keywords) as call,
+        ):
+            schedule, shards = self._schedule(call)
+            parameters, steps = Parameters(call.deliveries[0], pieces), {}
+            for i, args in call.args.items():
+                fn, others = call.with_keywords(self.fn, i), args[2] if rest else ()
+                steps[i] = LaneStep(fn, self.has_aux, parameters, schedule[i], shards[i], others)
+            if arguments[0].plan.resident and self._replica_check_is_due(call):
+                call.flags.add(_CHECK_REPLICAS)
+            reducer = call.backend.reducer() if detached else None
+            aux = self._run_lanes(call, parameters, steps, reducer)
             with span("move", "reduce"):
-                tape = next(iter(tapes.values()))
-                losses = {lane: tape.loss for lane, tape in tapes.items()}
-                value: Any = backend.total_loss(losses).to(tape.dtype)
-                grads = summed.result() if summed else _sum_kept(backend, tapes)
-                if detached and not tape.split and all(grad is None for grad in grads):
-                    check_not_bypassed(tape.last_loss, weights.leaves, weights.structure)
+                value, grads = self._reduce(call, parameters, steps, reducer)
                 if self.has_aux:
-                    rules = Rules(self.aux_dims, None, lambda: lane_shares, stack_scalars=False)
-                    value = value, join(backend, results, "aux", rules, backend.output_device)
-                grads = place_gradients(grads, tapes, weights, everyone, self.materialize)
-            if _CHECK_REPLICAS in call.peers.requests:
-                self.check_replicas(backend, tapes)
+                    value = value, self._join_aux(call.backend, aux, schedule)
+                piece_grads = {i: step.piece_grads for i, step in steps.items()}
+                grads = parameters.gradients(grads, piece_grads, everyone)
+            if _CHECK_REPLICAS in call.flags:
+                self.replica_check.run(call.backend, parameters)
             return grads, value
 
-    def expect_same_options(self, backend: Backend, detached: bool) -> None:
-        """In a job these decide what is sent, or what the sums mean."""
-        backend.expect("reduction", self.reduction)
-        backend.expect("has_aux", bool(self.has_aux))
-        backend.expect("create_graph", not detached)
-        backend.expect("materialize_grads", bool(self.materialize))
-        backend.expect("micro_batch", self.micro_batch)
-        backend.expect("whether weight is given", self.weight is not None)
+    def _common_options(self, detached: bool, pieces: frozenset[str]) -> dict[str, object]:
+        """The options that decide what is sent in a job, on which all processes must agree."""
+        return {
+            "reduction": self.reduction,
+            "has_aux": self.has_aux,
+            "aux_dims": self.has_aux and self.aux_rules.dims.value,
+            "create_graph": not detached,
+            "materialize_grads": self.materialize,
+            "micro_batch": self.micro_batch,
+            "whether weight is given": self.weight is not None,
+            "the list of parameters that are pieces": sorted(pieces),
+        }
 
-    def prepare(
-        self, call: Call, detached: bool, has_rest: bool
-    ) -> tuple[dict[int, Tape], list[float]]:
-        """What each lane is to differentiate, and each lane's share of a mean."""
-        backend = call.backend
-        rows, parts = _plan(tuple(call.rows or [1] * len(backend.devices)), self.micro_batch)
-        call.micro_batches = any(len(own) > 1 for own in rows)
+    def _schedule(self, call: Call) -> tuple[Schedule, dict[int, list[Any]]]:
+        """Plan the micro-batches of all lanes, and cut out the inputs of this process's."""
+        backend, rows = call.backend, call.rows
         # With no rows to split, all lanes compute one loss together, which must count once.
-        same_loss = call.rows is None and not call.arguments[1].resident
-        call.sums_losses = self.reduction == "sum" and not same_loss
-        shards = {i: self.cut(call, i, rows[i]) for i in backend.places}
-        if self.weight is not None:
-            pieces: Any = {i: [(shard,) for shard in own] for i, own in shards.items()}
-            parts = _shares(rows, list(chain(*weigh(backend, self.weight, pieces))))
-        everyones, structure, split = params_in_lanes(call)
-        tapes = {}
-        for i, leaves in everyones.items():
-            tensors = only_tensors(leaves)
-            if detached:  # Not in the lanes, where every small op would hand over the GIL.
-                with streams.on(backend.places[i]):
-                    tensors = fresh_leaves(tensors)
-            scales = repeat(1.0) if call.sums_losses else parts[i]
-            work = list(map(Piece, shards[i], rows[i], scales, parts[i]))
-            fn, rest = call.with_keywords(self.fn, i), call.args[i][2] if has_rest else ()
-            tapes[i] = Tape(fn, self.has_aux, leaves, structure, tensors, work, rest, split)
-        return tapes, list(map(sum, parts))
+        has_rows = rows is not None or bool(call.arguments[1].plan.resident)
+        call.sums_losses = self.reduction == "sum" and has_rows
+        options = tuple(rows or [1] * len(backend.devices)), self.micro_batch, call.sums_losses
+        schedule = _plan_schedule(*options, None)
+        if self.micro_batch is not None:
+            call.no_collectives = "with micro_batch, a lane never has its whole shard at once"
+            call.micro_batches = max(map(len, schedule)) > 1
+        shards = {i: self._cut(backend, i, args[1], schedule[i]) for i, args in call.args.items()}
+        if (weight := self.weight) is not None:
+            each = {i: [functools.partial(weight, x) for x in own] for i, own in shards.items()}
+            schedule = _plan_schedule(*options, tuple(chain(*weigh(backend, each))))
+        return schedule, shards
 
-    def check_replicas(self, backend: Backend, tapes: dict[int, Tape]) -> None:
-        tape = next(iter(tapes.values()))
-        if paths := tape.replicated(tensor_paths(tape.leaves, tape.structure)):
-            replicas = {lane: own.replicated(own.tensors) for lane, own in tapes.items()}
-            self.replica_check.run(backend, replicas, paths)
-
-    def cut(self, call: Call, lane: int, sizes: list[int]) -> list[Any]:
-        shard = call.args[lane][1]
-        if len(sizes) == 1:
+    def _cut(self, backend: Backend, lane: int, shard: Any, batches: list[MicroBatch]) -> list[Any]:
+        """Split a lane's shard into micro-batches, just as a batch is split over lanes."""
+        if len(batches) == 1:
             return [shard]
-        with streams.on(place := call.backend.places[lane]):
+        with streams.on(place := backend.places[lane]):
             argument = Argument(shard, CALLER, "inputs", self.in_dims, copy=True)
-            backend = ThreadBackend(CALLER, [place] * len(sizes))
-            return list(Delivery(argument, backend, sizes).trees.values())
+            moves, sizes = LocalMoves(CALLER, [place] * len(batches)), [b.rows for b in batches]
+            return list(Delivery(argument, moves, sizes).trees.values())
 
-    def join_pieces(self, lane: Lane, tape: Tape) -> Any:
-        """One `aux` for the lane."""
-        if not self.has_aux or len(tape.aux) == 1:
-            return tape.aux[0]
-        backend = ThreadBackend(CALLER, [lane.place] * len(tape.aux))
-        own = normalized_weights([piece.share for piece in tape.pieces], [1] * len(tape.aux))
-        rules = Rules(self.aux_dims, None, lambda: own, stack_scalars=False)
-        return join(backend, dict(enumerate(tape.aux)), "aux", rules, lane.device)
+    def _replica_check_is_due(self, call: Call) -> bool:
+        # Parameters that have lost their layout are checked as if for the first time.
+        kind = tuple([layout_of(shards) is None for _, shards in call.arguments[0].shards()])
+        return len(call.backend.devices) > 1 and self.replica_check.count_step(kind)
+
+    def _run_lanes(
+        self, call: Call, params: Parameters, steps: dict[int, LaneStep], reducer: Reducer | None
+    ) -> dict[int, Any]:
+        """Run forward and backward in every lane, and return each lane's aux."""
+        leaves = {}
+        # The leaves are not made in the lanes, where every small op would hand over the GIL.
+        for i, place in call.backend.places.items() if reducer else ():
+            with streams.on(place):
+                leaves[i] = fresh_leaves(params.tensors[i])
+
+        def work(lane: Lane) -> Any:
+            step = steps[lane.index]
+            if reducer is None:
+                step.run_differentiable(lane)
+            else:
+                step.run_detached(lane, leaves[lane.index], reducer)
+            if step.piece_grads and self.materialize:
+                pieces = params.tensors[lane.index][params.replicas :]
+                step.piece_grads = _materialized(step.piece_grads, pieces, None)
+            if not self.has_aux or len(step.aux) == 1:
+                return step.aux[0]
+            return self._join_micro_batches(lane, step)
+
+        return call.run(work)
+
+    def _join_micro_batches(self, lane: Lane, step: LaneStep) -> Any:
+        """One aux for the lane, joined just as the lanes' are."""
+        moves = LocalMoves(CALLER, [lane.place] * len(step.aux))
+        weights = normalized_weights([batch.weight for batch in step.batches], [1] * len(step.aux))
+        trees = dict(enumerate(step.aux))
+        return join(moves, trees, "aux", self.aux_rules, lane.device, lambda: weights)
+
+    def _join_aux(self, backend: Backend, aux: dict[int, Any], schedule: Schedule) -> Any:
+        weights = [sum([batch.weight for batch in batches]) for batches in schedule]
+        return join(backend, aux, "aux", self.aux_rules, backend.output_device, lambda: weights)
+
+    def _reduce(
+        self, call: Call, params: Parameters, steps: dict[int, LaneStep], reducer: Reducer | None
+    ) -> tuple[Any, Any]:
+        """The total loss and the replicas' gradients, on the output device."""
+        backend, lane = call.backend, min(steps)
+        loss, grads = reducer.result() if reducer else _reduce_kept(backend, params, steps)
+        tensors, last_loss = params.tensors[lane], steps[lane].last_loss
+        if type(None) in (kinds := set(map(type, grads))):
+            if reducer and len(kinds) == 1 and len(grads) == len(tensors):
+                argument = call.arguments[0]
+                check_not_bypassed(last_loss, argument.leaves, argument.plan.structure.paths())
+            if self.materialize:
+                grads = _materialized(grads, tensors, backend.output_device)
+        return loss.to(last_loss.dtype), grads
 
 
-@functools.lru_cache(maxsize=16)
-def _plan(
-    rows: tuple[int, ...], micro_batch: int | None
-) -> tuple[list[list[int]], list[list[float]]]:
-    """The rows of each lane's pieces, and their shares of a mean by rows."""
+@functools.lru_cache(maxsize=64)
+def _plan_schedule(
+    rows: tuple[int, ...], micro_batch: int | None, sums: bool, weights: tuple[float, ...] | None
+) -> Schedule:
+    """Each lane's micro-batches, given its rows. `weights` has an entry for each micro-batch."""
     counts = [max(1, -(-size // micro_batch)) if micro_batch else 1 for size in rows]
-    sizes = list(map(balanced, rows, counts))
-    return sizes, _shares(sizes, None)
-
-
-def _shares(rows: list[list[int]], weights: list[float] | None) -> list[list[float]]:
-    sizes = list(chain(*rows))
-    flat = iter(normalized_weights(weights, sizes, [1] * len(sizes)))
-    return [list(islice(flat, len(own))) for own in rows]
-
-
-def _sum_kept(backend: Backend, tapes: dict[int, Tape]) -> list[Tensor | None]:
-    """The differentiable sum of the replicas' gradients, which the lanes kept."""
-    used = backend.gather_objects(
-        {lane: tape.replicated(tape.used) for lane, tape in tapes.items()}
+    sizes = list(chain(*map(balanced, rows, counts)))
+    normalized = normalized_weights(weights, sizes, [1] * len(sizes))
+    batches = (
+        MicroBatch(n, weight, 1.0 if sums else weight) for n, weight in zip(sizes, normalized)
     )
-    parts = {lane: tape.replicated(tape.grads) for lane, tape in tapes.items()}
-    sums = backend.reduce(parts, backend.output_device)
-    return [grad if any(flags) else None for grad, flags in zip(sums, zip(*used))]
+    return [list(islice(batches, count)) for count in counts]
 
 
-def _check_micro_batch(micro_batch: Any, aux_dims: Any) -> None:
-    if not is_integer(micro_batch) or micro_batch < 1:
-        error = ValueError if is_integer(micro_batch) else TypeError
-        raise error(f"{CALLER}: micro_batch is {micro_batch!r:.60}. Use a positive int, or None.")
-    for rule in flatten(aux_dims, CALLER, "aux_dims")[0]:
-        if rule in ("stack", "keep"):
-            raise ValueError(
-                f'{CALLER}: aux_dims has "{rule}", which is one value for each lane, but with '
-                "micro_batch a lane has several. Use an int or a reduction."
-            )
+def _reduce_kept(
+    backend: Backend, params: Parameters, steps: dict[int, LaneStep]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The differentiable sums of the losses and of the replicas' gradients, which lanes kept."""
+    count, device = params.replicas, backend.output_device
+    # The loss is summed by itself, so that it has an autograd node of its own in a job.
+    (loss,) = backend.reduce({lane: [step.loss] for lane, step in steps.items()}, device)
+    used = backend.gather_objects({lane: step.used[:count] for lane, step in steps.items()})
+    sums = backend.reduce({lane: step.grads[:count] for lane, step in steps.items()}, device)
+    return loss, [grad if any(flags) else None for grad, flags in zip(sums, zip(*used))]
+
+
+def _materialized(
+    grads: Sequence[Tensor | None], params: list[Tensor], device: torch.device | None
+) -> list[Tensor | None]:
+    """The gradients, with zeros for those that are None."""
+    return [torch.zeros_like(p, device=device) if g is None else g for g, p in zip(grads, params)]

@@ -27,7 +27,7 @@ class Container(NamedTuple):
     keys: Sequence[Any]
     build: Callable[[list[Any]], Any]
     dotted: bool = False
-    context: Any = None  # What else must be equal for two containers to be alike.
+    context: Any = None  # Anything else that must be equal for two containers to be alike.
 
     def label(self, position: int) -> str:
         key = self.keys[position]
@@ -43,18 +43,19 @@ def open_container(node: Any) -> Opened | None:
     keys: Sequence[Any]
     children: Sequence[Any]
     if cls is dict:
-        return open_dict(node)
+        keys = list(node)
+        return Container(dict, keys, lambda values: dict(zip(keys, values))), list(node.values())
     if cls is tuple or cls is list:
         return Container(cls, range(len(node)), cls), node
     if cls in ATOMS or isinstance(node, torch.Tensor):
         return None
     if cls is PackedSequence:
         return _open_packed(node)
-    if isinstance(node, tuple):
-        if hasattr(cls, "_fields") and hasattr(cls, "_make"):
-            return Container(cls, cls._fields, cls._make, dotted=True), node
-        if cls.__module__ == "torch.return_types":  # The registry does not know their names.
-            return Container(cls, cls.__match_args__, cls, dotted=True), node
+    if is_namedtuple(node):
+        return Container(cls, cls._fields, cls._make, dotted=True), node
+    if isinstance(node, tuple) and cls.__module__ == "torch.return_types":
+        # torch's registry does not know the names of their fields.
+        return Container(cls, cls.__match_args__, cls, dotted=True), node
     if is_tensordict(node):
         keys, children, build = open_tensordict(node)
         return Container(cls, keys, build), children
@@ -72,9 +73,9 @@ def open_container(node: Any) -> Opened | None:
     return None
 
 
-def open_dict(node: dict[Any, Any]) -> tuple[Container, list[Any]]:
-    keys = list(node)
-    return Container(dict, keys, lambda values: dict(zip(keys, values))), list(node.values())
+def is_namedtuple(node: Any) -> bool:
+    cls = type(node)
+    return isinstance(node, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
 
 
 def _open_packed(node: PackedSequence) -> Opened:
@@ -89,7 +90,7 @@ def _open_dataclass(node: Any) -> Opened:
     cls = type(node)
     fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
     cached = lambda name: isinstance(getattr(cls, name, None), functools.cached_property)
-    # What was cached for these children would be stale for others.
+    # A cached property was computed from these children, and would be stale for any others.
     extras = [name for name in getattr(node, "__dict__", ()) if not cached(name)]
     keys = list(dict.fromkeys([*fields, *extras]))
     build = functools.partial(build_dataclass, cls, keys)
@@ -97,48 +98,48 @@ def _open_dataclass(node: Any) -> Opened:
 
 
 def build_dataclass(cls: type, keys: Sequence[str], values: Sequence[Any]) -> Any:
-    """Without `__init__`, or `__post_init__` would be applied a second time."""
-    twin: Any = object.__new__(cls)
+    """An instance with these fields. `__init__` is skipped, or `__post_init__` would run twice."""
+    rebuilt: Any = object.__new__(cls)
     for key, value in zip(keys, values):
-        object.__setattr__(twin, key, value)
-    return twin
+        object.__setattr__(rebuilt, key, value)
+    return rebuilt
 
 
 def _like_mapping(template: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     """A mapping of the template's type and settings that holds `items`."""
     settings = getattr(template, "__dict__", {})
-    twin = _construct(type(template), items)
-    if twin is not None:
+    rebuilt = _construct(type(template), items)
+    if rebuilt is not None:
         for name, value in settings.items():
             # What the constructor derives from the items, such as a tokenizer's record of each
             # row, must not come from the template.
-            derived = name in vars(twin) and _is_bulky(value)
+            derived = name in vars(rebuilt) and _is_bulky(value)
             if name not in items and not derived:
-                vars(twin)[name] = value
+                vars(rebuilt)[name] = value
         if isinstance(template, defaultdict):
-            twin.default_factory = template.default_factory
-        return twin
+            rebuilt.default_factory = template.default_factory
+        return rebuilt
     if not (isinstance(template, dict) or (isinstance(template, MutableMapping) and settings)):
         raise TypeError(
             f"fpar cannot rebuild a {type(template).__name__} from a dict. Give it such a "
             "constructor, or register it with torch's pytree module."
         )
-    twin = copy.copy(template)
+    rebuilt = copy.copy(template)
     for name, value in settings.items():
         if isinstance(value, (MutableMapping, list)):  # The items may live in here.
-            vars(twin)[name] = copy.copy(value)
+            vars(rebuilt)[name] = copy.copy(value)
     for key, value in items.items():
-        twin[key] = value
-    return twin
+        rebuilt[key] = value
+    return rebuilt
 
 
 def _construct(cls: Any, items: dict[Any, Any]) -> Any:
     """An instance with exactly these items, or None if its constructor has another form."""
     for construct in (lambda: cls(dict(items)), lambda: cls(**items)):
         with contextlib.suppress(TypeError, ValueError, LookupError, AttributeError):
-            twin = construct()
-            if len(twin) == len(items) and all(twin[key] is items[key] for key in items):
-                return twin
+            rebuilt = construct()
+            if len(rebuilt) == len(items) and all(rebuilt[key] is items[key] for key in items):
+                return rebuilt
     return None
 
 

@@ -1,13 +1,12 @@
-"""Tell kinds of leaf apart, and keep each of its kind."""
+"""Tell the kinds of leaf apart, and keep a leaf's kind when it is copied or split."""
 
 from __future__ import annotations
 
 import gc
+import numbers
 import os
 import sys
 import types
-from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,15 +14,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 PLAIN_TENSORS = frozenset({Tensor, Parameter})
-_form, _DENSE = attrgetter("is_cpu", "layout", "is_nested"), {(True, torch.strided, False)}
 _TEXT = (str, bytes, os.PathLike)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _SEARCH_DEPTH, _SEARCH_WIDTH = 6, 10_000
-
-
-def are_dense_on_host(leaves: Sequence[Any]) -> bool:
-    """Whether there are some, and all are plain, strided CPU tensors."""
-    return PLAIN_TENSORS.issuperset(map(type, leaves)) and set(map(_form, leaves)) == _DENSE
 
 
 def is_array(value: Any) -> bool:
@@ -42,6 +35,11 @@ def is_number(value: Any) -> bool:
         return True
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, (numpy.number, numpy.bool_))
+
+
+def is_integer(value: Any) -> bool:
+    """Whether this is an integer of Python's or NumPy's. A bool does not count."""
+    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -88,15 +86,16 @@ def as_tensor(array: Any) -> Any:
 
 
 def keep_subclass(new: Any, old: Any) -> Any:
-    """`new`, a piece or a copy of `old`, with its subclass and the attributes that suit any rows.
+    """Give `new`, which is a piece or a copy of `old`, the subclass and attributes of `old`.
 
-    Some subclasses shed their type in most ops, and torch carries no attributes through one.
+    Some subclasses lose their type in most ops, and torch carries no attributes through an op.
+    Attributes that may have an entry for each row, such as tensors and lists, are left out.
     """
     cls = type(old)
     if new is old or cls in PLAIN_TENSORS or not isinstance(old, Tensor):
         return new
     if issubclass(cls, Parameter) or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return new  # A parameter's results are plain, and a wrapper answers for itself.
+        return new  # Ops on a parameter give plain tensors, and a wrapper keeps its own type.
     if type(new) is not cls:
         new = new.as_subclass(cls)
     for name, value in vars(old).items():

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fpar._trees.leaves import PLAIN_TENSORS
-from fpar._trees.structure import flatten, flatten_shallow
+from fpar._trees.structure import flatten
 
 
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
@@ -45,6 +45,7 @@ def tree_leaves(tree: Any) -> list[Tensor]:
 
 
 def only_tensors(leaves: list[Any]) -> list[Tensor]:
+    """The tensors among the leaves. If all are tensors, this may be the same list."""
     if PLAIN_TENSORS.issuperset(map(type, leaves)):
         return leaves
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -55,24 +56,15 @@ class Tensors:
 
     def __init__(self, tree: Any, caller: str, name: str = "tree") -> None:
         self._tree = tree
-        if shallow := flatten_shallow(tree, caller, name):
-            self._leaves, self._structure = shallow
-        else:
-            self._leaves, _, self._structure = flatten(tree, caller, name)
-        self.tensors = distinct(only_tensors(self._leaves))
+        self._leaves, _, self._structure = flatten(tree, caller, name)
+        self.tensors = list({id(t): t for t in only_tensors(self._leaves)}.values())
 
     def replace(self, tensors: list[Tensor]) -> Any:
-        """The tree around `tensors`. If they are the same ones, the very same tree."""
+        """The tree with `tensors` in place of its own, or the tree itself if they are the same."""
         if all(map(operator.is_, tensors, self.tensors)):
             return self._tree
-        if len(tensors) == len(self._leaves):
-            return self._structure.build(tensors)
         new = dict(zip(map(id, self.tensors), tensors))
         return self._structure.build([new.get(id(leaf), leaf) for leaf in self._leaves])
-
-
-def distinct(tensors: list[Tensor]) -> list[Tensor]:
-    return list(dict(zip(map(id, tensors), tensors)).values())
 
 
 def map_together(fn: Callable[[list[Tensor]], list[Tensor]], tree: Any, caller: str) -> Any:

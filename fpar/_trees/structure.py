@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from fpar._trees.containers import Container, open_container, open_dict
+from fpar._trees.containers import Container, open_container
 from fpar._trees.leaves import PLAIN_TENSORS, is_number
 
 MAX_DEPTH = 200
@@ -23,7 +22,8 @@ class Prefix(NamedTuple):
 
 class _Node(NamedTuple):
     container: Container
-    children: Sequence[_Node | None] | None  # None for a leaf; None as a whole if all are.
+    # An entry is None for a child that is a leaf. If all children are leaves, this is just None.
+    children: Sequence[_Node | None] | None
 
 
 class Structure(NamedTuple):
@@ -34,8 +34,7 @@ class Structure(NamedTuple):
     name: str
 
     def build(self, leaves: Iterable[Any]) -> Any:
-        if self.root is not None and self.root.children is None:
-            return self.root.container.build(list(leaves))
+        """A tree of this structure with these leaves."""
         return _build(self.root, iter(leaves))
 
     def paths(self) -> Iterator[str]:
@@ -74,30 +73,6 @@ def flatten(
     return walk.leaves, walk.values, Structure(root, caller, name)
 
 
-def flatten_shallow(
-    tree: Any, caller: str, name: str, kinds: frozenset[type] = PLAIN_TENSORS
-) -> tuple[list[Any], Structure] | None:
-    """The leaves and structure of the usual tree, which needs no walk; or None for any other.
-
-    That is one leaf of these kinds, or a tuple, list or dict of them.
-    """
-    cls: Any = type(tree)
-    if cls in kinds:
-        return [tree], _shallow(None, 1, caller, name)
-    if cls is tuple or cls is list:
-        if kinds.issuperset(map(type, tree)):
-            return list(tree), _shallow(cls, len(tree), caller, name)
-    elif cls is dict and kinds.issuperset(map(type, tree.values())):
-        container, leaves = open_dict(tree)
-        return leaves, Structure(_Node(container, None), caller, name)
-    return None
-
-
-@functools.lru_cache(maxsize=256)
-def _shallow(cls: Any, length: int, caller: str, name: str) -> Structure:
-    return Structure(cls and _Node(Container(cls, range(length), cls), None), caller, name)
-
-
 def is_single(value: Any) -> bool:
     """Whether a prefix is one value for its whole subtree."""
     return value is None or isinstance(value, (int, str)) or is_number(value)
@@ -116,7 +91,8 @@ class _Walk:
         self.caller, self.name, self.prefix, self.is_leaf = caller, name, prefix, is_leaf
         self.leaves: list[Any] = []
         self.values: list[Any] = []
-        self.trail: dict[int, tuple[Container, int]] = {}  # Where we are, by id of each ancestor.
+        # The path to the current node: for the id of each ancestor, which child is being visited.
+        self.trail: dict[int, tuple[Container, int]] = {}
 
     def visit(self, node: Any, value: Any) -> _Node | None:
         stop = self.is_leaf is not None and self.is_leaf(node, value)
@@ -142,7 +118,7 @@ class _Walk:
             self.trail[id(node)] = container, position
             nodes.append(self.visit(child, values[position]))
         self.trail.pop(id(node), None)
-        return _Node(container, nodes)
+        return _Node(container, nodes if any(nodes) else None)
 
     def match(self, value: Any, container: Container) -> Sequence[Any]:
         """The prefix's value for each child."""
@@ -216,7 +192,7 @@ def _paths(node: _Node | None, path: str) -> Iterator[str]:
 
 
 class _Mismatch(Exception):
-    """What was expected, what was found, then the path from there back to the root."""
+    """Its arguments are what was expected, what was found, and the path back to the root."""
 
 
 def _align(node: _Node | None, tree: Any, found: list[Any]) -> None:
@@ -257,5 +233,5 @@ def _children_like(container: Container, tree: Any) -> Sequence[Any]:
 
 
 def _same_type(a: type, b: type) -> bool:
-    """By name, since a class may be defined in each lane, or again in a notebook."""
+    """Compare by name, since a class may be defined in each lane, or again in a notebook."""
     return a is b or (a.__module__, a.__qualname__) == (b.__module__, b.__qualname__)

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fpar._threads.rendezvous import summary
+from fpar._comm.signature import describe_error
 
 _POLL_INTERVAL = timedelta(seconds=0.25)
 # The time between probes for dead processes. Each probe leaves behind a receive that never
@@ -169,7 +169,7 @@ class Connection:
         try:
             yield
         except BaseException as error:
-            reason = f"process {self.rank} raised {summary(error)}"
+            reason = f"process {self.rank} raised {describe_error(error)}"
             self._end(f"! {reason}", reason)
             raise
 
@@ -192,7 +192,7 @@ class Connection:
             assert self.data is not None
             self.data.abort()  # Destroying the group would wait for transfers to a dead process.
         reason = f"process {self.rank} has left the job"
-        if fault := self.last_fault if error is None else summary(error):
+        if fault := self.last_fault if error is None else describe_error(error):
             reason += f" after {fault}"
         self._end(f"{self.operations} {reason}", reason)
         # Closing a socket discards the data that is still in flight, so wait for the others first.

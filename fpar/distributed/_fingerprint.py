@@ -31,7 +31,9 @@ def checks(arguments: Iterable[Argument], values: bool) -> list[Check]:
     found = [
         (path, leaf, dim)
         for argument in arguments
-        for path, leaf, dim in zip(argument.structure.paths(), argument.leaves, argument.dims)
+        for path, leaf, dim in zip(
+            argument.plan.structure.paths(), argument.leaves, argument.plan.dims
+        )
     ]
     tensors = [leaf for _, leaf, _ in found if isinstance(leaf, Tensor)] if values else []
     sums = dict(zip(map(id, tensors), checksums(tensors)))

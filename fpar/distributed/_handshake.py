@@ -1,11 +1,11 @@
 """Before anything moves, every process tells every other what it is about to do.
 
-That is one round: an all-to-all of short rows. Each has a digest of the action, and a little JSON.
-A process that has raised sends that instead, so all stay in step and the job goes on.
+That handshake is an all-to-all of short rows. Each row has a digest of the action and a little
+JSON. A process that has raised sends its error instead, so all stay in step and the job goes on.
 
 A process can still fall out of step, if it raises when the others have already left the call, or in
-a later backward. Nothing says which of their next calls belong together then, and pairing the wrong
-ones would mix batches. So calls are numbered, and the job ends where the numbers differ.
+a later backward. Then nothing says which of their next calls belong together, and pairing the wrong
+ones would mix batches. So calls are numbered, and the job ends if the numbers differ.
 """
 
 from __future__ import annotations
@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from fpar._comm.communicator import Signature
+from fpar._comm.signature import Signature, describe_absence, describe_mismatch
 from fpar._lanes.lane import current_lane
-from fpar._threads.rendezvous import absence, disagreement
 from fpar.distributed._codec import loaded_class, qualified_name
 from fpar.distributed._connection import Connection, as_tensor
 
@@ -33,7 +32,7 @@ _ROOM = ROW_BYTES - _PREFIX.size - 1  # The last byte marks a row that has arriv
 _READY, _RAISED = 1, 2
 _SAME_CALLS = "Every process must make the same calls in the same order, in backward too."
 
-Check = tuple[str, str]  # Something that must be alike in all processes, and how it is here.
+Check = tuple[str, str]  # The name of something that must be alike in all processes, and its value.
 
 
 class _Row(NamedTuple):
@@ -60,12 +59,12 @@ class _Intent(NamedTuple):
 
 
 class Channel:
-    """The rounds of one call and its backward.
+    """The handshakes of one call and its backward.
 
     Attributes:
-        claims: They are checked with the next round, so they cost none of their own.
-        failure: Set once the processes have been told that the call failed.
-        before_round: Finishes a transfer that the others expect first.
+        checks: Consistency checks. They go with the next handshake, so they need none of their own.
+        failure: Makes the call's error, once the processes have been told that it failed.
+        before_handshake: Finishes a transfer that the other processes expect first.
     """
 
     def __init__(self, connection: Connection, caller: str) -> None:
@@ -75,22 +74,22 @@ class Channel:
         self.nested = (lane := current_lane()) is not None and lane.call.backend.is_distributed
         self.checks: list[Check] = [("the call", caller)]
         self.failure: Callable[[], BaseException] | None = None
-        self.before_round: Callable[[], None] | None = None
+        self.before_handshake: Callable[[], None] | None = None
 
-    def tell(self, signature: Signature, value: Any = None) -> list[Any]:
+    def all_gather(self, signature: Signature, value: Any = None) -> list[Any]:
         """Every process's JSON value."""
         with self.connection.reserved(self.caller):
             return self.post(signature, value).result()
 
-    def tell_each(self, signature: Signature, values: Sequence[Any]) -> list[Any]:
+    def all_to_all(self, signature: Signature, values: Sequence[Any]) -> list[Any]:
         """Give `values[i]` to process i, and return what each gave to this one."""
         return self._post(signature, list(map(_dumps, values))).result()
 
     def post(self, signature: Signature, value: Any = None) -> Handshake:
-        """`tell`, without waiting."""
+        """Start `all_gather`, without waiting for it."""
         return self._post(signature, [_dumps(value)] * self.connection.size)
 
-    def compare(self, intent: _Intent) -> list[Any]:
+    def compare(self, intent: _Intent | None) -> list[Any]:
         """Every process's intent in full, after their digests have differed."""
         return Handshake(self, None, [], [_dumps(intent)] * self.connection.size, _READY).result()
 
@@ -104,12 +103,12 @@ class Channel:
                 text = text[: len(text) * 3 // 4]
             self.connection.last_fault = f"{type(error).__name__}: {text}"
             Handshake(self, RETURN, [], [report] * self.connection.size, _RAISED).result()
-        except Exception:  # It is what they now know, and the caller has its own error to raise.
+        except Exception:  # That is the error just announced, which the caller will raise.
             pass
 
     def _catch_up(self) -> None:
-        if self.before_round is not None:
-            self.before_round()
+        if self.before_handshake is not None:
+            self.before_handshake()
         if self.failure is not None:
             raise self.failure()
 
@@ -121,23 +120,23 @@ class Channel:
 
 
 class Handshake:
-    """A round that has been started."""
+    """A handshake that has been started."""
 
     def __init__(
         self,
         channel: Channel,
-        signature: Signature | None,  # None for a round on which all are known to agree.
+        signature: Signature | None,  # None if all processes are known to agree.
         checks: list[Check],
         payloads: list[bytes],
         kind: int,
     ) -> None:
         self._channel, self._connection, self._payloads = channel, channel.connection, payloads
-        self._what: Any = None
+        self._intent: _Intent | None = None
         if signature is not None:
             leaves = list(map(_plain_leaf, signature.leaves))
-            self._what = _Intent(channel.caller, channel.number, signature.action, leaves, checks)
+            self._intent = _Intent(channel.caller, channel.number, signature.action, leaves, checks)
         self._name = channel.caller
-        digest = hashlib.blake2b(repr(self._what).encode(), digest_size=8).digest()
+        digest = hashlib.blake2b(repr(self._intent).encode(), digest_size=8).digest()
         more = any(len(payload) > _ROOM for payload in payloads)
         rows = b"".join(
             _PREFIX.pack(kind, more, digest, len(p), self._connection.calls)
@@ -160,11 +159,11 @@ class Handshake:
         if any(row.calls != connection.calls for row in rows):
             connection.give_up(self._name, self._out_of_step())
         if raisers := self._raisers():
-            raise self._fail(_echo(raisers[0], *_loads(self._inline(raisers[0]))))
+            raise self._fail(_propagated_error(raisers[0], *_loads(self._inline(raisers[0]))))
         digests = [row.digest for row in rows]
         if len(set(digests)) > 1:
             other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-            details = self._channel.compare(self._what)
+            details = self._channel.compare(self._intent)
             intents = _Intent(*details[0]), other, _Intent(*details[other])
             raise self._fail(_mismatch(*intents, self._channel.nested))
         if any(row.more for row in rows):
@@ -187,7 +186,7 @@ class Handshake:
     def _out_of_step(self) -> str:
         reason = "the processes are in different calls, so their results could mix batches"
         for rank in self._raisers()[:1]:
-            reason += f", after {_echo(rank, *_loads(self._inline(rank)))()}"
+            reason += f", after {_propagated_error(rank, *_loads(self._inline(rank)))()}"
         return reason
 
     def _fail(self, failure: Callable[[], BaseException]) -> BaseException:
@@ -232,19 +231,22 @@ def _plain_leaf(leaf: tuple[Any, ...]) -> list[Any]:
     return [list(part) if isinstance(part, tuple) else str(part) for part in leaf]
 
 
-def _echo(
+def _propagated_error(
     rank: int, caller: str, kind: str, text: str, notes: list[str]
 ) -> Callable[[], BaseException]:
-    """Another process's exception, of its own type if that is loaded here and shows a message."""
+    """A function that makes this process's copy of another process's exception.
+
+    The copy has the original's type if that is loaded here and can show the message.
+    """
     message = f"{caller}: process {rank} raised {kind.rpartition(':')[2]}: {text}"
 
     def build() -> BaseException:
         error: Any = RuntimeError(message)
         if (cls := loaded_class(kind)) is not None and issubclass(cls, Exception):
             try:
-                twin = cls.__new__(cls)
-                twin.args = (message,)
-                error = twin if f"process {rank} raised" in str(twin) else error
+                instance = cls.__new__(cls)
+                instance.args = (message,)
+                error = instance if f"process {rank} raised" in str(instance) else error
             except Exception:  # It needs what its constructor would have set.
                 pass
         error.__notes__, error.raised_in_process = list(notes), rank
@@ -270,9 +272,9 @@ def _mismatch(
         )
     elif RETURN in (ours, theirs):
         sides = (rank, theirs, 0) if ours == RETURN else (0, ours, rank)
-        message = absence(*sides, None)
+        message = describe_absence(*sides, None)
     else:
-        message = disagreement(0, ours, rank, theirs)
+        message = describe_mismatch(0, ours, rank, theirs)
     return lambda: RuntimeError(message)
 
 

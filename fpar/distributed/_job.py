@@ -10,22 +10,15 @@ import os
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fpar._comm.communicator import Signature
+from fpar._comm.signature import Signature
 from fpar._devices.discovery import CPU, JobDevices, accelerators, devices
-from fpar._partition.argument import Argument
-from fpar._partition.delivery import Delivery
-from fpar._partition.options import check_dims, plan_sizes
-from fpar._shards import Shards, make_shards
-from fpar._threads.backend import open_backend
-from fpar._torch.compiling import eager
 from fpar.distributed import _rendezvous as rendezvous
-from fpar.distributed._backend import ProcessDevices
 from fpar.distributed._connection import Connection
+from fpar.distributed._devices import ProcessDevices
 from fpar.distributed._handshake import Channel
 
 _JOIN_SECONDS = 60.0  # Processes start at different times, however short the timeout for a step.
@@ -93,40 +86,11 @@ def process_count() -> int:
     return ProcessDevices.connection.size if ProcessDevices.connection else 1
 
 
-@eager
-def local(tree: Any, *, dim: Any = 0) -> Shards[Any]:
-    """`Shards` of a batch of which each process has loaded only its own rows.
-
-    >>> fpar.gather(fpar.distributed.local(torch.arange(5)))
-    tensor([0, 1, 2, 3, 4])
-
-    The batch is the processes' rows in order. They may differ in number, and some may have none.
-    Nothing is sent. With no job this is `scatter`.
-
-    Args:
-        tree: This process's rows.
-        dim: As in `scatter`.
-    """
-    dims = check_dims(dim, "local", "dim", (None, "items"))
-    argument = Argument(tree, "local", "tree", dims, copy=True)
-    everyone, connection = devices(), ProcessDevices.connection
-    with open_backend(
-        "local", [connection.device] if connection else everyone, None, [argument]
-    ) as backend:
-        sizes = plan_sizes(argument, backend, None, strict=False)
-        trees = Delivery(argument, backend, sizes, guard=False).trees
-        first = process_index()
-        return make_shards({first + i: backend.from_lane(i, x) for i, x in trees.items()}, everyone)
-
-
 def leave(error: BaseException | None) -> None:
     """`shutdown`, telling the others of the `error` that is the reason."""
     global _owns_default_group
-    connection, ProcessDevices.connection, JobDevices.current = (
-        ProcessDevices.connection,
-        None,
-        None,
-    )
+    connection = ProcessDevices.connection
+    ProcessDevices.connection = JobDevices.current = None
     if connection is not None:
         connection.close(error)
     if _owns_default_group and dist.is_initialized():
@@ -146,33 +110,33 @@ def _join(backend: str, timeout: float) -> None:
         _owns_default_group = True
     _watch_this_process()
     connection = ProcessDevices.connection = Connection(backend, device, timeout)
-    names = Channel(connection, "init").tell(Signature("joining"), str(device))
+    names = Channel(connection, "init").all_gather(Signature("joining"), str(device))
     found = [CPU if name == "cpu" else torch.device(name) for name in names]
     JobDevices.current = ProcessDevices(found, range(connection.size), connection.rank)
 
 
 def _default_backend() -> str:
-    cards = accelerators()
-    if not cards or (dist.is_initialized() and dist.get_backend() == "gloo"):
+    found = accelerators()
+    if not found or (dist.is_initialized() and dist.get_backend() == "gloo"):
         return "gloo"
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > len(cards):
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > len(found):
         raise ValueError(
             f"init: this host runs {os.environ['LOCAL_WORLD_SIZE']} processes, but has "
-            f'{len(cards)} accelerators. Start one for each, or pass backend="gloo" for the CPU.'
+            f'{len(found)} accelerators. Start one for each, or pass backend="gloo" for the CPU.'
         )
-    return dist.Backend.default_device_backend_map.get(cards[0].type, "gloo")
+    return dist.Backend.default_device_backend_map.get(found[0].type, "gloo")
 
 
 def _own_device(backend: str) -> torch.device:
-    if backend == "gloo" or not (cards := accelerators()):
+    if backend == "gloo" or not (found := accelerators()):
         return CPU
     index = os.environ.get("LOCAL_RANK")
-    return cards[
-        torch.accelerator.current_device_index() if index is None else int(index) % len(cards)
-    ]
+    if index is None:
+        return found[torch.accelerator.current_device_index()]
+    return found[int(index) % len(found)]
 
 
-def _check_timeout(timeout: Any) -> float:
+def _check_timeout(timeout: object) -> float:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(seconds, numbers.Real) or isinstance(seconds, bool):
         raise TypeError(f"init: timeout must be seconds or a timedelta, not {timeout!r:.60}.")
@@ -189,7 +153,7 @@ def _watch_this_process() -> None:
 
 
 def _forget_job() -> None:
-    """A forked child is not in the job. It keeps the groups, which wait for threads when freed."""
+    """Leave the job in a forked child, without freeing the groups: that would wait for threads."""
     global _owns_default_group
     _inherited.append(ProcessDevices.connection)
     ProcessDevices.connection, JobDevices.current, _owns_default_group = None, None, False

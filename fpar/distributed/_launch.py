@@ -19,7 +19,8 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar, cast
 
-from fpar._devices.discovery import accelerators, devices, is_integer
+from fpar._devices.discovery import accelerators, devices
+from fpar._trees.leaves import is_integer
 from fpar.distributed import _job as job
 from fpar.distributed import _rendezvous as rendezvous
 from fpar.distributed._connection import JobError

@@ -9,68 +9,77 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fpar._comm.communicator import Signature
-from fpar._devices.transfer import add
-from fpar._lanes.lane import Lane
+from fpar._comm.communicator import Communicator
+from fpar._comm.gradients import take_gradients
+from fpar._comm.moves import Moves
+from fpar._comm.primitives import Collective, GradientSpec
+from fpar._comm.signature import Signature
+from fpar._devices.packing import FlatLayout
+from fpar._devices.sums import add
+from fpar._lanes.lane import current_lane
 from fpar._spans import span
-from fpar._threads.reducer import take_gradients
 from fpar._torch.engine import backward_into
 from fpar._torch.memory import are_writable
-from fpar.distributed._communicator import ProcessPeers
+from fpar._trees.specs import TensorSpec, dense_strides
+from fpar.distributed._call import CallState
 from fpar.distributed._handshake import Handshake
-from fpar.distributed._messages import dense_strides
-from fpar.distributed._moves import Blank, Total
-from fpar.distributed._transport import REDUCIBLE
+from fpar.distributed._transport import REDUCIBLE, Transport, add_up
 
 _ALIGNMENT = 64
-_PLANS = 16
+_PLANS = 16  # The bucket order is remembered for this many different sets of parameters.
 _START = Signature("the sum of the gradients")
 
 
 def bucket_bytes(processes: int) -> int:
-    """A ring cuts a bucket into a piece for each process. A leaf this large is summed in place."""
+    """The size of a bucket. A leaf that is this large is summed in place, without one.
+
+    It grows with the job, because a ring cuts a bucket into a piece for each process.
+    """
     return min(processes << 21, 1 << 26)
 
 
 class BucketReducer:
-    """See `GradientSum`."""
+    """See `Reducer`.
 
-    def __init__(self, total: Total) -> None:
-        self._total, self._transport, self._connection = (
-            total,
-            total.transport,
-            total.transport.connection,
-        )
+    Args:
+        reduce: The op with which to sum the gradients that are in no bucket.
+    """
+
+    def __init__(
+        self, moves: Moves, call: CallState, transport: Transport, reduce: Collective
+    ) -> None:
+        self._moves, self._call, self._reduce = moves, call, reduce
+        self._transport, self._connection = transport, transport.connection
         self._early: dict[int, Tensor] = {}  # Gradients that wait for the rest of their bucket.
-        self._arrivals: list[int] = []
-        self._waiting: list[list[int]] = []
-        self._sent: list[tuple[list[int], list[Tensor], Any]] = []
-        self._unused: list[int] = []  # Those for which zeros were sent.
-        self._round: Handshake | None = None
+        self._arrivals: list[int] = []  # The leaves, in the order that they got their gradients.
+        self._waiting: list[list[int]] = []  # The buckets that have not been sent.
+        self._sent: list[tuple[list[int], list[Tensor], dist.Work]] = []
+        self._unused: list[int] = []  # The leaves for which zeros were sent.
+        self._handshake: Handshake | None = None
 
     def backward(
         self,
-        lane: Lane,
+        communicator: Communicator,
         loss: Tensor,
         scale: float,
-        leaves: list[Tensor],
-        own: Sequence[Tensor] = (),
+        replicas: list[Tensor],
+        pieces: list[Tensor],
     ) -> None:
-        self._leaves, channel = leaves, self._transport.channel
+        self._leaves = leaves = replicas
+        channel = self._transport.channel
         self._strides = [_strides(leaf) for leaf in leaves]
         facts = repr([(leaf.dtype, *leaf.shape) for leaf in leaves]).encode()
         self._key = hashlib.blake2b(facts, digest_size=8).hexdigest()
         self._plan = self._connection.gradient_orders.get(self._key, [])
         # A collective's backward would have to wait for the buckets, and they for it.
-        self._waiting = [] if lane.collectives else list(self._buckets())
+        self._waiting = [] if communicator.sequence_number else list(self._buckets())
         planned = {i for bucket in self._waiting for i in bucket}
         hooks = [
             leaf.register_post_accumulate_grad_hook(
@@ -80,24 +89,39 @@ class BucketReducer:
         ]
         try:
             if self._waiting:
-                self._round = channel.post(_START, [self._key, hash(tuple(self._strides))])
-                channel.before_round = self._flush
-            backward_into([*leaves, *own], loss, scale)
+                self._handshake = channel.post(_START, [self._key, hash(tuple(self._strides))])
+                channel.before_handshake = self._flush
+            backward_into(leaves + pieces, loss, scale)
         finally:
             for hook in hooks:
                 hook.remove()
-        late: list[Any] = take_gradients(leaves)
-        with span("wait", _START.action, lane):
+        late = take_gradients(leaves)
+        with span("wait", _START.action, current_lane()):
             self._flush()
         for i, grad in self._early.items():
-            late[i] = grad if late[i] is None else add(late[i], grad)
-        self._late, self._peers = late, cast(ProcessPeers, lane.call.peers)
-        self._peers.report["gradients"] = [self._unused, any(grad is not None for grad in late)]
+            late[i] = add(late[i], grad)
+        self._late = late
+        self._call.report["gradients"] = [self._unused, any(grad is not None for grad in late)]
 
-    def result(self) -> list[Tensor | None]:
+    def add_loss(self, lane: int, loss: Tensor) -> None:
+        self._loss = loss
+        if self._connection.device.type == "cpu":  # On an accelerator, `item` would have to wait.
+            self._call.report["loss"] = loss.item()
+
+    def result(self) -> tuple[Tensor, list[Tensor | None]]:
+        reports = [self._call.reports[rank] for rank in self._transport.ranks]
+        return self._total_loss(reports), self._gradients(reports)
+
+    def _total_loss(self, reports: list[dict[str, Any]]) -> Tensor:
+        if "loss" in self._call.report:
+            return add_up(self._loss.new_tensor([report["loss"] for report in reports]).unbind())
+        parts = {self._transport.lane: [self._loss]}
+        return self._moves.reduce(parts, self._moves.output_device)[0]
+
+    def _gradients(self, reports: list[dict[str, Any]]) -> list[Tensor | None]:
         late, connection = self._late, self._connection
-        unused, more = zip(*(report["gradients"] for report in self._peers.reports))
-        sums: list[Any] = [None] * len(late)
+        unused, more = zip(*(report["gradients"] for report in reports))
+        sums: list[Tensor | None] = [None] * len(late)
         nowhere = set.intersection(*map(set, unused))
         with connection.committed():
             for bucket, grads, work in self._sent:
@@ -105,12 +129,13 @@ class BucketReducer:
                 for i, grad in zip(bucket, grads):
                     sums[i] = None if i in nowhere else grad
         if any(more):
-            (rest,) = self._total.of_gradients([late], [list(map(Blank.of, self._leaves))], 1)
-            sums = [b if a is None else a if b is None else add(a, b) for a, b in zip(sums, rest)]
+            specs = list(map(GradientSpec.of, self._leaves))
+            sums = list(map(add, sums, *self._reduce.apply_to_gradients([late], [specs], 1)))
         self._replan(sums)
         return sums
 
     def _buckets(self) -> Iterator[list[int]]:
+        """The planned leaves, in groups of one dtype that are sent together."""
         filling: dict[torch.dtype, tuple[list[int], int]] = {}
         limit = bucket_bytes(self._connection.size)
         for i in self._plan:
@@ -127,19 +152,20 @@ class BucketReducer:
         yield from (bucket for bucket, _ in filling.values())
 
     def _arrive(self, i: int, planned: bool, leaf: Tensor) -> None:
+        """The hook for leaf `i`: take its gradient, and send the buckets that are now full."""
         if leaf.grad is None:
             return
         self._arrivals.append(i)
         if planned and self._waiting and i not in self._early and not leaf.grad.is_sparse:
             self._early[i], leaf.grad = leaf.grad, None
-            if self._round is None or self._round.done():
+            if self._handshake is None or self._handshake.done():
                 self._agree()
                 while self._waiting and all(j in self._early for j in self._waiting[0]):
                     self._send(self._waiting.pop(0))
 
     def _agree(self) -> None:
-        """Nothing may be sent until every process is known to have reached backward."""
-        started, self._round = self._round, None
+        """Wait until every process has reached backward. Until then nothing may be sent."""
+        started, self._handshake = self._handshake, None
         if started is not None:
             waiting, self._waiting = self._waiting, []
             layouts = started.result()
@@ -147,7 +173,7 @@ class BucketReducer:
 
     def _flush(self) -> None:
         """Send the remaining buckets as they are, with zeros for what has not come."""
-        self._transport.channel.before_round = None
+        self._transport.channel.before_handshake = None
         self._agree()
         while self._waiting:
             self._send(self._waiting.pop(0))
@@ -170,23 +196,26 @@ class BucketReducer:
         alone = len(bucket) == 1 and only is not None and only.device == self._connection.device
         if alone and only.stride() == self._strides[bucket[0]] and are_writable([only]):
             return only.as_strided([only.numel()], [1]), [only]
-        step = _ALIGNMENT // leaves[0].itemsize
-        offsets = list(accumulate((-(-x.numel() // step) * step for x in leaves[:-1]), initial=0))
-        size = offsets[-1] + leaves[-1].numel()
+        dtype, device = leaves[0].dtype, self._connection.device
+        specs = [TensorSpec(dtype, x.shape, self._strides[i]) for i, x in zip(bucket, leaves)]
+        layout = FlatLayout(specs, _ALIGNMENT)
         # NCCL's optional check for NaN reads the padding too.
-        allocate = torch.empty if self._connection.device.type == "cpu" else torch.zeros
-        flat = allocate(size, dtype=leaves[0].dtype, device=self._connection.device)
+        allocate = torch.empty if device.type == "cpu" else torch.zeros
+        flat = allocate(layout.nbytes // dtype.itemsize, dtype=dtype, device=device)
         storage, places = flat.untyped_storage(), []
-        for i, leaf, grad, offset in zip(bucket, leaves, grads, offsets):
-            # Not a view, so that it counts its own versions.
-            place = flat.new_empty(0).set_(storage, offset, leaf.shape, self._strides[i])
+        for view, grad in zip(layout.views(flat), grads):
+            # This is not a view, so that it counts its own versions.
+            place = flat.new_empty(0).set_(
+                storage, view.storage_offset(), view.shape, view.stride()
+            )
             places.append(place.zero_() if grad is None else place.copy_(grad))
         return flat, places
 
-    def _replan(self, sums: list[Any]) -> None:
+    def _replan(self, sums: list[Tensor | None]) -> None:
+        """If other leaves had dense gradients than was planned, use lane 0's order from now on."""
         dense = [i for i, grad in enumerate(sums) if _fits_a_bucket(grad)]
         if dense != sorted(self._plan):
-            order = self._transport.share(_START, self._arrivals)[0]
+            order = self._transport.all_gather_json(_START, self._arrivals)[0]
             plans, wanted = self._connection.gradient_orders, set(dense)
             plans[self._key] = [i for i in dict.fromkeys(order + dense) if i in wanted]
             if len(plans) > _PLANS:
@@ -194,9 +223,7 @@ class BucketReducer:
 
 
 def _strides(leaf: Tensor) -> tuple[int, ...]:
-    if leaf.layout != torch.strided:
-        return ()
-    return leaf.stride() if leaf.is_contiguous() else tuple(dense_strides(leaf))
+    return dense_strides(leaf) if leaf.layout == torch.strided else ()
 
 
 def _fits_a_bucket(grad: Tensor | None) -> bool:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import base64
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fpar._comm.communicator import Signature
-from fpar._devices.transfer import add
+from fpar._comm.signature import Signature
+from fpar._devices.packing import FlatLayout
+from fpar._devices.sums import add
+from fpar._trees.specs import TensorSpec
 from fpar.distributed import _messages as messages
 from fpar.distributed._connection import as_tensor
 from fpar.distributed._handshake import Channel
 from fpar.distributed._messages import Message, Spec
 
-# What every back end adds up correctly.
+# The dtypes that all of torch.distributed's back ends add up correctly.
 REDUCIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
-# Up to this many bytes from all lanes, each process adds for itself: that is one step, where a ring
-# takes two for each process.
+# Up to this many bytes from all lanes, each process gets every term and adds them itself. That
+# takes one step, whereas a ring takes two for each process.
 _DIRECT_BYTES = 1 << 20
 _INLINE_BYTES = 512
 
@@ -29,8 +31,8 @@ _INLINE_BYTES = 512
 class Transport:
     """The processes of a channel, as lanes. Process `ranks[i]` runs lane i.
 
-    Any other process is a *shadow*: it repeats lane 0's work and receives what that lane does, but
-    what it would send is dropped. So it finds the same buffers and builds the same graph.
+    Any other process is an *idle rank*. It repeats lane 0's work and receives what that lane does,
+    but what it would send is dropped. That way it finds the same buffers and builds the same graph.
     """
 
     def __init__(self, channel: Channel, ranks: Sequence[int]) -> None:
@@ -41,54 +43,57 @@ class Transport:
         self.lane = self.lane_of[self.connection.rank]
         self.is_idle = ranks[self.lane] != self.connection.rank
 
-    def share(self, signature: Signature, value: Any) -> list[Any]:
+    def all_gather_json(self, signature: Signature, value: Any) -> list[Any]:
         """Every lane's JSON value."""
-        values = self.channel.tell(signature, value)
+        values = self.channel.all_gather(signature, value)
         return [values[rank] for rank in self.ranks]
 
-    def any(self, signature: Signature, flags: Sequence[bool]) -> list[bool]:
-        """The flags that are set in any process."""
-        return _either(self.channel.tell(signature, _bits(flags)))
+    def maximum(self, signature: Signature, values: Sequence[int]) -> list[int]:
+        """The largest of all processes' values, position by position."""
+        each = self.channel.all_gather(signature, list(map(int, values)))
+        return list(map(max, zip(*each)))
 
-    def exchange(
+    def all_to_all(
         self, signature: Signature, outgoing: Mapping[int, list[Tensor]], flags: Sequence[bool] = ()
-    ) -> tuple[list[list[Tensor] | None], list[bool]]:
-        """Send `outgoing[i]` to lane i. Returns what each lane sent here, and `any` of `flags`."""
+    ) -> tuple[list[list[Tensor]], list[bool]]:
+        """Send `outgoing[i]` to lane i.
+
+        Returns what each lane sent here, and which of the `flags` are set in any process.
+        """
         made = {id(column): Message(column) for column in _distinct(outgoing.values())}
         sent = [
             made[id(outgoing[lane])] if lane in outgoing and not self.is_idle else None
             for lane in self.lane_of
         ]
         bits = _bits(flags)
-        notes = self.channel.tell_each(signature, [[bits, m and m.specs] for m in sent])
+        notes = self.channel.all_to_all(signature, [[bits, m and m.specs] for m in sent])
         specs = [note[1] for note in notes]
         arrived = self._transfer(sent, [spec or [] for spec in specs])
-        columns = [
-            None if specs[rank] is None else [tensor.clone() for tensor in arrived[rank]]
-            for rank in self.ranks
-        ]
-        return columns, _either([note[0] for note in notes])
+        columns = [[tensor.clone() for tensor in arrived[rank]] for rank in self.ranks]
+        return columns, _in_any_process([note[0] for note in notes])
 
-    def sum(
+    def all_reduce(
         self, signature: Signature, tensors: list[Tensor], flags: Sequence[bool] = ()
     ) -> tuple[list[Tensor], list[bool]]:
-        """The sums over lanes, with the same bits in every process, and `any` of `flags`."""
+        """The sums over lanes, with the same bits in every process, and the flags set in any."""
         terms = [(f"term {i}", t.dtype, t.shape) for i, t in enumerate(tensors)]
         signature = Signature(signature.action, (*signature.leaves, *terms))
         message = Message(tensors)
-        notes = self.channel.tell(signature, [_bits(flags), message.specs, self._inline(message)])
+        notes = self.channel.all_gather(
+            signature, [_bits(flags), message.specs, self._inline(message)]
+        )
         _, specs, inline = zip(*(notes[rank] for rank in self.ranks))
         if None in inline:
             sums = self._sum(tensors, specs)
         else:
             buffers = (as_tensor(bytearray(base64.b64decode(text))) for text in inline)
-            sums = list(map(_add_up, zip(*map(messages.read, specs, buffers))))
-        return sums, _either([note[0] for note in notes])
+            sums = list(map(add_up, zip(*map(messages.read, specs, buffers))))
+        return sums, _in_any_process([note[0] for note in notes])
 
     def broadcast(self, signature: Signature, tensors: list[Tensor]) -> list[Tensor]:
         """Lane 0's tensors."""
         message, connection = Message(tensors), self.connection
-        specs = self.share(signature, message.specs if self.lane == 0 else None)[0]
+        specs = self.all_gather_json(signature, message.specs if self.lane == 0 else None)[0]
         with connection.committed():
             buffer = self._buffer(messages.size(specs))
             if connection.rank == self.ranks[0]:
@@ -98,7 +103,7 @@ class Transport:
         return [tensor.clone() for tensor in messages.read(specs, buffer)]
 
     def _inline(self, message: Message) -> str | None:
-        """The message as text, if it is on the host and small enough to go in the header."""
+        """The message as text, if it is on the CPU and small enough to go in the handshake."""
         size = messages.size(message.specs)
         if self.connection.device.type != "cpu" or not 0 < size <= _INLINE_BYTES:
             return None
@@ -110,7 +115,7 @@ class Transport:
         sums: dict[int, Tensor] = {}
         with self.connection.committed():
             for positions in self._large(tensors, specs):
-                sums.update(zip(positions, self._all_reduce([tensors[i] for i in positions])))
+                sums.update(zip(positions, self._ring_sum([tensors[i] for i in positions])))
             if not (rest := [i for i in range(len(tensors)) if i not in sums]):
                 return [sums[i] for i in range(len(tensors))]
             message = None if self.is_idle else Message([tensors[i] for i in rest])
@@ -118,7 +123,7 @@ class Transport:
             for rank, own in zip(self.ranks, specs):
                 expected[rank] = [own[i] for i in rest]
             arrived = self._transfer([message] * len(expected), expected)
-        sums.update(zip(rest, map(_add_up, zip(*(arrived[rank] for rank in self.ranks)))))
+        sums.update(zip(rest, map(add_up, zip(*(arrived[rank] for rank in self.ranks)))))
         return [sums[i] for i in range(len(tensors))]
 
     def _large(self, tensors: list[Tensor], specs: Sequence[list[Spec]]) -> list[list[int]]:
@@ -130,14 +135,16 @@ class Transport:
         limit = _DIRECT_BYTES // len(specs)
         return [found for found in alike.values() if sum(tensors[i].nbytes for i in found) > limit]
 
-    def _all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
-        flat = torch.cat([tensor.reshape(-1).to(self.connection.device) for tensor in tensors])
-        self._run(dist.all_reduce, flat.zero_() if self.is_idle else flat)
-        pieces = flat.split([tensor.numel() for tensor in tensors])
-        like = functools.partial(torch.empty_like, device=flat.device)
-        return [
-            like(tensor).copy_(piece.view(tensor.shape)) for tensor, piece in zip(tensors, pieces)
-        ]
+    def _ring_sum(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Sum dense tensors of one dtype with one call of torch's own all-reduce."""
+        dtype, device = tensors[0].dtype, self.connection.device
+        layout = FlatLayout([TensorSpec(dtype, t.shape) for t in tensors], dtype.itemsize)
+        flat = self._buffer(layout.nbytes).view(dtype)
+        views = layout.views(flat)
+        for view, tensor in zip(views, tensors):
+            view.zero_() if self.is_idle else view.copy_(tensor)
+        self._run(dist.all_reduce, flat)
+        return [torch.empty_like(t, device=device).copy_(view) for t, view in zip(tensors, views)]
 
     def _transfer(
         self, sent: Sequence[Message | None], expected: list[list[Spec]]
@@ -160,16 +167,15 @@ class Transport:
     def _buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.connection.device)
 
-    def _run(self, operation: Any, *args: Any) -> None:
+    def _run(self, operation: Callable[..., Any], *args: Any) -> None:
         connection = self.connection
         connection.finish(
             connection.start(operation, *args, group=connection.data), self.channel.caller
         )
 
 
-def _add_up(parts: Sequence[Tensor]) -> Tensor:
-    # An empty sparse tensor stands for zero, and may have other sparse dimensions than the rest.
-    parts = [part for part in parts if not part.is_sparse or len(part.values())] or parts[:1]
+def add_up(parts: Sequence[Tensor]) -> Tensor:
+    """The sum of the parts, in order, as a new tensor."""
     return functools.reduce(add, parts) if len(parts) > 1 else parts[0].clone()
 
 
@@ -181,5 +187,5 @@ def _bits(flags: Sequence[bool]) -> str:
     return "".join(["01"[flag] for flag in flags])
 
 
-def _either(bits: Sequence[str]) -> list[bool]:
+def _in_any_process(bits: Sequence[str]) -> list[bool]:
     return ["1" in position for position in zip(*bits)]

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from fpar._alerts import when_known
-from fpar._comm.backend import Backend, Parts
+from fpar._comm.backend import Backend
+from fpar._comm.moves import Parts
 from fpar._devices import streams
 from fpar._devices.packing import buckets
 from fpar._devices.transfer import allow_new_version, move

@@ -12,10 +12,13 @@ from fpar._torch.compatibility import require
 from fpar._torch.context import Context
 
 
-class _Negate(linear.Linear):
+class _Negate(linear.LocalLinear):
     def run(self, columns: linear.Columns) -> linear.Columns:
         require(not transforms.depth(), "a transform cannot be removed from the stack")
         return [[tensor.neg() for tensor in column] for column in columns]
+
+    def transpose(self, grads: linear.Gradients) -> linear.Gradients:
+        return [[None if grad is None else grad.neg() for grad in column] for column in grads]
 
 
 def check_transforms() -> None:

@@ -1,0 +1,41 @@
+"""Notice when the user's function writes to an argument that the lanes share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fpar._comm.backend import Backend
+from fpar._lanes.state.table import StateTable
+from fpar._partition.delivery import Delivery
+from fpar._torch import transforms
+
+
+class SharedTensors:
+    """The tensors of an argument that one device's lanes share, and their versions at the start."""
+
+    __slots__ = ("_plan", "_tensors", "_versions")
+
+    def __init__(self, delivery: Delivery, lane: int) -> None:
+        self._plan = delivery.argument.plan
+        self._tensors = list(map(delivery.leaves[lane].__getitem__, self._plan.shared))
+        self._versions = transforms.versions(self._tensors)
+
+    def check_unchanged(self, state: StateTable | None) -> None:
+        """Raise if a tensor has a new version, unless it was a Module that wrote to it."""
+        tensors, structure = self._tensors, self._plan.structure
+        if state is not None and state.moved:
+            tensors = [state.moved.get(id(tensor), tensor) for tensor in tensors]
+        if (versions := transforms.versions(tensors)) == self._versions:
+            return
+        for position, tensor, old, new in zip(self._plan.shared, tensors, self._versions, versions):
+            if old != new and not (state and id(transforms.unwrapped(tensor)) in state.exempt):
+                raise RuntimeError(
+                    f"{structure.caller}: fn modified {structure.path(position)} in place, but the "
+                    "lanes share it. Clone it first, or give each lane its own with fpar.replicate."
+                )
+
+
+def shared_tensors(delivery: Delivery, backend: Backend) -> Iterator[SharedTensors]:
+    """One for each device. Lanes on one device get aliases, which have one version counter."""
+    for lane in {place.device: lane for lane, place in backend.places.items()}.values():
+        yield SharedTensors(delivery, lane)

@@ -1,0 +1,93 @@
+"""What a job keeps about one call, from its first message to its last."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fpar._partition.argument import Argument
+from fpar._torch.random import Seeds
+from fpar._torch.transforms import untransformed
+from fpar.distributed import _fingerprint as fingerprint
+from fpar.distributed._closures import Boundary
+from fpar.distributed._connection import Connection
+from fpar.distributed._engine import EffectTokens
+from fpar.distributed._handshake import RETURN, Channel
+
+
+class CallState:
+    """The state that a call's back end shares with any subset of it.
+
+    Attributes:
+        from_first_process: The arguments' values may differ, and those of process 0 count.
+        runs_lanes: Whether the call runs a user's function, rather than only moving tensors.
+        report: JSON that is sent when the lanes finish, so that it needs no message of its own.
+        reports: After that, every process's report.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        caller: str,
+        arguments: Sequence[Argument],
+        from_first_process: bool,
+    ) -> None:
+        with connection.reserved(caller):
+            self.channel = connection.unentered = Channel(connection, caller)
+        self.arguments, self.from_first_process = arguments, from_first_process
+        self.channel.checks += fingerprint.checks(arguments, values=not from_first_process)
+        self.tokens, self.boundary = EffectTokens(), Boundary(caller)
+        self.move_numbers = itertools.count(1)
+        self.runs_lanes = False
+        self.report: dict[str, Any] = {}
+        self.reports: list[dict[str, Any]] = []
+        self._entered, self._reservation = 0, contextlib.ExitStack()
+
+    def expect(self, what: str, value: object) -> None:
+        """Check, with the next message, that every process has the same value."""
+        self.channel.checks.append((what, repr(value)))
+
+    def enter(self) -> None:
+        """Reserve the connection for this call. It may be entered several times."""
+        if not self._entered:
+            connection = self.channel.connection
+            self._reservation.enter_context(connection.reserved(self.channel.caller))
+            connection.unentered = None
+        self._entered += 1
+
+    def exit(self, error: BaseException | None) -> None:
+        """At the last exit, tell the other processes of an error, or make any remaining checks."""
+        self._entered -= 1
+        if self._entered:
+            return
+        self.arguments, self.boundary.given, self.runs_lanes = (), [], False
+        self.tokens.close()
+        with self._reservation:
+            if error is not None:
+                self.channel.announce(error)
+            elif self.channel.checks:
+                self.channel.all_gather(RETURN)
+
+    def start_lanes(self) -> None:
+        self.runs_lanes, self._random_state = True, _random_state()
+
+    def finish_lanes(self, flags: set[str]) -> set[str]:
+        """The one exchange at the end of the lanes' functions. It returns every process's flags."""
+        with untransformed():
+            drew = not torch.equal(self._random_state, _random_state())
+        notes = self.channel.all_gather(RETURN, [drew, self.report, sorted(flags)])
+        draws, reports, each_flags = zip(*notes)
+        self.reports = list(reports)
+        if any(draws) and not drew:  # Or the processes would shuffle the next epoch differently.
+            Seeds().settle()
+        return flags.union(*each_flags)
+
+
+def _random_state() -> Tensor:
+    with untransformed():
+        return torch.default_generator.get_state()
