@@ -78,7 +78,7 @@ class _InFlight(NamedTuple):
         tensors = tree_leaves(self.shards) if self.copied else []
         for device, event in self.copied.items():
             place = streams.current(device)
-            event.precede(place)  # Waiting for the stream would also wait for later batches.
+            event.make_wait(place)  # Waiting for the stream would also wait for later batches.
             streams.record(tensors, place)
         return self.shards
 

@@ -24,7 +24,7 @@ def training(work: Workload, backward: Callable[[], object], *, optimize: bool =
             optimizer.step()
 
     def answer() -> list[Tensor | None]:
-        work.model.eval()  # Turns dropout off.
+        work.model.eval()  # LockStatuses dropout off.
         backward()
         work.model.train()
         return [p.grad for p in work.model.parameters()]

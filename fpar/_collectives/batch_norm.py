@@ -124,7 +124,7 @@ def _update(running: list[Tensor], batch: list[Tensor], momentum: float) -> None
     if (lane := current_lane()) is None:
         return  # A recomputation after the call, whose buffers have been merged already.
     # Lanes may share them, if they did not come through a Module's replica.
-    running = lane.state.copy_buffers(lane, running, [LOOSE_STATISTIC] * 2, [False] * 2)
+    running = lane.module_state.copy_buffers(running, [LOOSE_STATISTIC] * 2, [False] * 2)
     for buffer, value in zip(running, batch):
         value = buffer.detach().to(value.dtype).lerp(value, momentum)
         if transforms.is_batched(value):

@@ -173,11 +173,12 @@ def _is_weight(tensor: Tensor) -> bool:
         return True
     if (lane := current_lane()) is None:
         return False
-    entry = lane.state.entry_of(lane.index, unwrapped(tensor))
+    table = lane.module_state.table
+    entry = table.entry_of(lane.index, unwrapped(tensor))
     return (
         entry is not None
         and entry.label.kind == "buffer"
-        and not lane.state.arguments.is_piece(entry.target)
+        and not table.arguments.is_piece(entry.target)
     )
 
 

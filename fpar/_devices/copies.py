@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fpar._devices.packing import FlatLayout, plan
+from fpar._devices.packing import FlatLayout, group_for_transfer
 from fpar._devices.streams import INBOUND, Place, hand_off, on, side_place
 from fpar._torch.memory import copy_each, is_ordinary
 from fpar._trees.specs import TensorSpec
@@ -81,7 +81,7 @@ def _copy_in_buckets(
             `send`.
     """
     copies = list(tensors)
-    for positions in plan(tensors):
+    for positions in group_for_transfer(tensors):
         if len(positions) == 1:
             copies[positions[0]] = send(tensors[positions[0]])
             continue

@@ -15,8 +15,8 @@ from fpar._trees.specs import TensorSpec, contiguous_strides
 # Tensors of up to this many bytes are packed. An interconnect carries about this much in the time
 # that it takes to start a transfer: tens of GB/s for a few microseconds. That is an estimate from
 # data sheets, not a measurement.
-SMALL = 1 << 18
-BUCKET = 1 << 24  # The most bytes that are packed together.
+MAX_PACKED_BYTES = 1 << 18
+BUCKET_BYTES = 1 << 24  # The most bytes that are packed together.
 # Fused copies are vectorised only if every tensor starts at a multiple of this many bytes. It is
 # also the size of the widest dtype, so a buffer of bytes can hold tensors of any dtypes.
 _ALIGNMENT = 16
@@ -70,7 +70,7 @@ class FlatLayout:
         return flat
 
 
-def plan(tensors: Sequence[Tensor]) -> list[list[int]]:
+def group_for_transfer(tensors: Sequence[Tensor]) -> list[list[int]]:
     """Group the tensors' positions so that each group can be copied in one transfer.
 
     Small, ordinary tensors are grouped by dtype. Every other tensor is in a group of its own.
@@ -78,7 +78,7 @@ def plan(tensors: Sequence[Tensor]) -> list[list[int]]:
     alone: list[list[int]] = []
     by_dtype: dict[torch.dtype, list[int]] = {}
     for position, tensor in enumerate(tensors):
-        if tensor.dtype in _FUSED and is_ordinary(tensor) and 0 < tensor.nbytes <= SMALL:
+        if tensor.dtype in _FUSED and is_ordinary(tensor) and 0 < tensor.nbytes <= MAX_PACKED_BYTES:
             by_dtype.setdefault(tensor.dtype, []).append(position)
         else:
             alone.append([position])
@@ -86,18 +86,18 @@ def plan(tensors: Sequence[Tensor]) -> list[list[int]]:
 
 
 def buckets(positions: Iterable[int], tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Divide `positions`, in order, into lists whose tensors hold at most `BUCKET` bytes.
+    """Divide `positions`, in order, into lists whose tensors hold at most `BUCKET_BYTES` bytes.
 
     A tensor that is larger than that gets a list to itself.
     """
     bucket: list[int] = []
-    room = BUCKET
+    room = BUCKET_BYTES
     for position in positions:
         tensor = tensors[position]
         size = _round_up(tensor.numel() * tensor.itemsize, _ALIGNMENT)  # Sparse has no `nbytes`.
         if bucket and size > room:
             yield bucket
-            bucket, room = [], BUCKET
+            bucket, room = [], BUCKET_BYTES
         bucket.append(position)
         room -= size
     if bucket:

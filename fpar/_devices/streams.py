@@ -162,7 +162,7 @@ class Event:
                 self._events[0].synchronize()
             return self._events[0].query()
 
-    def precede(self, waiter: Place) -> None:
+    def make_wait(self, waiter: Place) -> None:
         """Make later work in `waiter`, which is on the same device, wait for the marked work."""
         assert waiter.stream is not None
         with _on_device_of(waiter):

@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fpar._devices import streams
 from fpar._devices.copies import copy_tensors
-from fpar._devices.crossing import link_across, share_grad
 from fpar._devices.packing import buckets
+from fpar._devices.stream_gradients import link_across, record_grad_stream
 from fpar._devices.streams import Place
 from fpar._devices.sums import RunningSums
 from fpar._torch import transforms
@@ -190,7 +190,7 @@ class _Move(_Broadcast):
         streams.hand_off(tensors, self.source, target)
         for tensor in tensors:
             if tensor.requires_grad and tensor.is_leaf:
-                share_grad(tensor, self.source)
+                record_grad_stream(tensor, self.source)
         results = [flag and not t.is_leaf for flag, t in zip(requiring_grad(columns), tensors)]
         if self.source.caller is None or not any(results):
             return columns

@@ -156,9 +156,9 @@ class Call:
         for delivery in self.deliveries:
             if delivery.argument.plan.shared:
                 shared += shared_tensors(delivery, backend)
-        turns = dict.fromkeys(backend.places, FREE)
+        lock_statuses = dict.fromkeys(backend.places, FREE)
         for (index, place), communicator in zip(backend.places.items(), backend.communicators()):
-            lanes.append(lane := Lane(self, index, place, turns))
+            lanes.append(lane := Lane(self, index, place, lock_statuses))
             lane.communicator = communicator
         run = Run(backend, lanes, work).results
         results = run() if len(backend.devices) == 1 else outside_checkpoint(run)
@@ -206,5 +206,5 @@ class Call:
         for change in table.on_success:
             change()
         if table.undo and self.parent is not None:
-            outer = self.parent.state.undo
+            outer = self.parent.module_state.table.undo
             outer.update(table.undo | outer)

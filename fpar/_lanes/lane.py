@@ -10,9 +10,8 @@ from torch import Tensor
 
 from fpar._comm.communicator import Communicator
 from fpar._devices.streams import Place, current
-from fpar._lanes.lock import AWAY, FREE, HOLDING, Turns, acquire, wait_for_holder
+from fpar._lanes.lock import AWAY, FREE, HOLDING, LockStatuses, acquire, wait_for_holder
 from fpar._lanes.state.lane_state import LaneState
-from fpar._lanes.state.table import StateTable
 from fpar._torch.here import here
 from fpar._torch.modules.intercept import recompiling
 from fpar._trees.structure import flatten
@@ -32,23 +31,23 @@ class Lane:
         index: The lane's position among the lanes that run.
         place: The lane's device and stream.
         callers_place: The stream that the caller of the map uses on that device.
-        turns: The lock that the lanes of this process share. See `lock.py`.
+        lock_statuses: The lock that the lanes of this process share. See `lock.py`.
         communicator: The lane's connection to the other lanes. It is set before the lane starts.
-        callers_gate: The event on which the caller waits for the lanes.
+        callers_event: The event on which the caller waits for the lanes.
         rows_done: How many rows the lane has processed in earlier micro-batches.
         effect_tokens: Tensors that the lane's backward is sure to reach.
         leaf_sources: The parameter that each of the lane's leaves stands for, by the leaf's id.
     """
 
     communicator: Communicator
-    callers_gate: SpinEvent
+    callers_event: SpinEvent
     rows_done = 0
     leaf_sources = _NO_LEAVES
     _leaves: list[Tensor] | None = None
     _module_state: LaneState | None = None
 
-    def __init__(self, call: Call, index: int, place: Place, turns: Turns) -> None:
-        self.call, self.index, self.place, self.turns = call, index, place, turns
+    def __init__(self, call: Call, index: int, place: Place, lock_statuses: LockStatuses) -> None:
+        self.call, self.index, self.place, self.lock_statuses = call, index, place, lock_statuses
         self.device = place.device
         self.callers_place = place if place.stream is None else current(place.device)
         self.effect_tokens: list[Tensor] = []
@@ -67,14 +66,9 @@ class Lane:
             state = vars(self).setdefault("_module_state", LaneState(self, self.call.open_state()))
         return state
 
-    @property
-    def state(self) -> StateTable:
-        """The Module state of the whole call."""
-        return self.module_state.table
-
     def invoke(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Call the user's function, and release the lock afterwards if the lane took it."""
-        statuses = self.turns
+        statuses = self.lock_statuses
         statuses[self.index] = FREE
         if HOLDING in statuses.values():
             wait_for_holder(statuses)
@@ -92,9 +86,9 @@ class Lane:
                     state.on_return.pop(0)()
             statuses[self.index] = AWAY
 
-    def take_turns(self) -> None:
+    def acquire_lock(self) -> None:
         """Acquire the lock, so that this lane runs alone until the user's function returns."""
-        acquire(self.turns, self.index)
+        acquire(self.lock_statuses, self.index)
 
     def differentiate(self, leaves: list[Tensor], sources: Sequence[Tensor]) -> None:
         """Record the leaves that this lane's backward will compute gradients for.

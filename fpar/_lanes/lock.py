@@ -17,11 +17,11 @@ ASKING = 1  # It is waiting for the lock.
 HOLDING = 2  # It has the lock.
 AWAY = 3  # It is outside the user's function, or is waiting in a collective.
 
-Turns = dict[int, int]  # The status of each lane, by its index.
+LockStatuses = dict[int, int]  # The status of each lane, by its index.
 _POLL_SECONDS = 1e-4
 
 
-def acquire(statuses: Turns, lane: int) -> None:
+def acquire(statuses: LockStatuses, lane: int) -> None:
     """Take the lock, once every other lane is away, or is waiting too and has a higher index."""
     while statuses[lane] != HOLDING:
         statuses[lane] = ASKING
@@ -34,12 +34,12 @@ def acquire(statuses: Turns, lane: int) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def wait_for_holder(statuses: Turns) -> None:
+def wait_for_holder(statuses: LockStatuses) -> None:
     """Wait until no lane has the lock."""
     while HOLDING in statuses.values():
         time.sleep(_POLL_SECONDS)
 
 
-def _is_next(statuses: Turns, lane: int) -> bool:
+def _is_next(statuses: LockStatuses, lane: int) -> bool:
     others = [(i, status) for i, status in statuses.items() if i != lane]
     return all(status == AWAY or (status == ASKING and i > lane) for i, status in others)

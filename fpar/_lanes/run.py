@@ -45,12 +45,12 @@ class Run(Generic[T]):
             return executor.results
         except BaseException:  # An interrupt may have cut any of the steps above short.
             here.lane = outer
-            self._seeds.recover()
+            self._seeds.restore_caller()
             if switches:
                 restore_switches(switches)
             raise
         finally:
-            executor.forget()  # It must not keep an exception whose traceback leads back to it.
+            executor.clear()  # It must not keep an exception whose traceback leads back to it.
 
     def _blame(self, i: int) -> tuple[bool, int]:
         """Sorts the first lane that failed by itself ahead of the others."""
@@ -62,7 +62,7 @@ class Run(Generic[T]):
     def _job(self, executor: Executor, i: int, in_callers_thread: bool) -> T:
         lane, outer = self._lanes[i], here.lane
         try:
-            here.lane, lane.callers_gate = lane, executor.finished
+            here.lane, lane.callers_event = lane, executor.finished
             with Generators(self._seeds, lane.index):
                 variables, in_context = self._variables.copy(), self._context.run
                 start = self._start_in_contexts if self._needs_contexts else Executor.interruptible
@@ -75,7 +75,7 @@ class Run(Generic[T]):
             raise
         finally:
             here.lane = outer
-            lane.turns[lane.index] = AWAY
+            lane.lock_statuses[lane.index] = AWAY
             lane.finish()
         lane.communicator.close(None)
         return result

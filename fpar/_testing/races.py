@@ -46,7 +46,12 @@ class _BeforeEachOp(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         lane = None if torch.compiler.is_dynamo_compiling() else current_lane()
-        if lane and lane is self._lane and lane.turns[lane.index] == FREE and not called_by_fpar():
+        if (
+            lane
+            and lane is self._lane
+            and lane.lock_statuses[lane.index] == FREE
+            and not called_by_fpar()
+        ):
             self._action(lane)
         return func(*args, **(kwargs or {}))
 
@@ -62,7 +67,7 @@ class Lockstep:
 
     def __call__(self, *args: Any) -> Any:
         lane = current_lane()
-        if lane is None or len(lane.turns) == 1:  # A single lane has nothing to race with.
+        if lane is None or len(lane.lock_statuses) == 1:  # A single lane has nothing to race with.
             return self._fn(*args)
         self._started.add(lane.index)
         try:
@@ -85,7 +90,7 @@ class Lockstep:
     def _schedule_next(self, current: int, lane: Lane) -> None:
         """If lane `current` is the running one, hand over to the next lane that can run."""
         if self._running == current:
-            count = len(lane.turns)
+            count = len(lane.lock_statuses)
             following = ((current + step) % count for step in range(1, count + 1))
             self._running = next((i for i in following if i not in self._skipped), current)
             self._since = time.monotonic()
@@ -95,7 +100,7 @@ class Lockstep:
         """Wait until this lane is scheduled, skipping any lane that is blocked or too slow."""
         self._skipped.discard(lane.index)
         while (other := self._running) != lane.index:
-            blocked = other in self._started and lane.turns[other] in (AWAY, ASKING)
+            blocked = other in self._started and lane.lock_statuses[other] in (AWAY, ASKING)
             if blocked or time.monotonic() - self._since > _OP_TIMEOUT_SECONDS:
                 self._skipped.add(other)
                 self._schedule_next(other, lane)

@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpar._torch.modules.objects import ATOMS, CONTAINERS, global_names, is_inert, is_table, refill
+from fpar._torch.modules.objects import (
+    ATOMS,
+    CONTAINERS,
+    global_names,
+    is_inert,
+    is_large_data,
+    refill,
+)
 from fpar._torch.modules.settings import tables_of
 
 ABSENT = object()  # The value of an entry that does not exist.
@@ -113,7 +120,7 @@ def _fixed_parts(value: Any) -> list[tuple[str, Any]]:
     if issubclass(kind, functools.partial):
         return [("", part) for part in (value.func, *value.args, *value.keywords.values())]
     if issubclass(kind, tuple):
-        return [] if is_table(value) else [(f"[{i}]", item) for i, item in enumerate(value)]
+        return [] if is_large_data(value) else [(f"[{i}]", item) for i, item in enumerate(value)]
     calls = (vars(kind).get(name) for name in ("__call__", "forward"))
     return [("", call) for call in calls if type(call) is FunctionType]
 
@@ -131,7 +138,7 @@ def _holders(value: Any, path: str, module: nn.Module | None) -> Iterator[Holder
             yield Holder(value.__globals__, "", True, "object", None, names)
     elif issubclass(kind, CONTAINERS):
         weights = isinstance(value, dict) and isinstance(next(iter(value.values()), 0), Tensor)
-        if weights or not is_table(value):
+        if weights or not is_large_data(value):
             yield Holder(value, path, False, "object", module)
     elif kind.__dictoffset__ and _may_hold_state(kind):
         yield Holder(vars(value), path, True, "object", module)

@@ -49,16 +49,16 @@ class Rendezvous:
         combine: Callable[[list[Payload]], Sequence[Result]],
     ) -> Result:
         """Wait for all lanes, and return this lane's entry in `combine(payloads)`."""
-        rank, turns = lane.communicator.rank, lane.turns
+        rank, statuses = lane.communicator.rank, lane.lock_statuses
         with span("wait", signature.action, lane):
-            before, turns[lane.index] = turns[lane.index], AWAY
+            before, statuses[lane.index] = statuses[lane.index], AWAY
             try:
                 self._arrive(lane, rank, signature, payload, combine)
             finally:
                 if before == HOLDING:
-                    lane.take_turns()
+                    lane.acquire_lock()
                 else:
-                    turns[lane.index] = before
+                    statuses[lane.index] = before
         if rank not in self._results:
             lane.communicator.failed_elsewhere = True
             raise RuntimeError(self.failure)
@@ -96,9 +96,9 @@ class Rendezvous:
             if event is None:
                 self._waiting, self._first = {}, None
         if event is not None:
-            return event.wait(self._spin, lane.callers_gate)
+            return event.wait(self._spin, lane.callers_event)
         # The others may not wake at once, and no lane must take the lock ahead of them.
-        lane.turns.update(dict.fromkeys(arrived.keys() - {rank}, FREE))
+        lane.lock_statuses.update(dict.fromkeys(arrived.keys() - {rank}, FREE))
         try:
             self._results.update(enumerate(combine([arrived[i][0] for i in range(self.size)])))
         except BaseException as error:
@@ -119,4 +119,4 @@ class Rendezvous:
 def _wake(waiting: _Waiting) -> None:
     while waiting:
         if event := waiting.popitem()[1][1]:
-            event.open()
+            event.set()

@@ -25,10 +25,21 @@ def never_compiled(fn: F) -> F:
     return fn
 
 
-def eager(fn: Callable[P, T]) -> Callable[P, T]:
-    """Mark a public function. The caller's modes survive its errors, and it is never compiled.
+def skip_own_frame(function: F) -> F:
+    """Keep torch.compile from starting in `function`, but not in the functions that it calls.
 
-    In compiled code a call of it is one graph break, rather than a trace of its threads.
+    The compiler may still inline `function`. After a graph break, it runs as it is written.
+    """
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def eager(fn: Callable[P, T]) -> Callable[P, T]:
+    """Mark a public function, which is never compiled and restores the caller's modes on errors.
+
+    In compiled code, a call of it is one graph break. The compiler does not trace its threads.
     """
 
     @functools.wraps(fn)

@@ -12,7 +12,7 @@ from torch.autograd.graph import Node, _engine_run_backward
 from torch.overrides import has_torch_function
 
 from fpar._torch import transforms
-from fpar._torch.graph import FparLink, is_watched
+from fpar._torch.graph import FparLink, has_grad_hooks
 
 # Whether the backward pass in progress retains its graph.
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
@@ -82,7 +82,7 @@ def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) ->
       pass. Reentrant checkpoints and compiled code do not.
     """
     ends = {tensor.grad_fn for tensor in inputs}
-    if any(map(is_watched, inputs)) or any(type(n) is not FparLink._backward_cls for n in ends):
+    if any(map(has_grad_hooks, inputs)) or any(type(n) is not FparLink._backward_cls for n in ends):
         return []
     owners: dict[Node, int] = {}  # For each node, the first output that reaches it.
     for i, output in enumerate(outputs):

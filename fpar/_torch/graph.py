@@ -73,7 +73,7 @@ def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Node]:
             pending += [edge[0] for edge in node.next_functions if edge[0] is not None]
 
 
-def is_watched(tensor: Tensor) -> bool:
+def has_grad_hooks(tensor: Tensor) -> bool:
     """Return whether a hook or `retain_grad` would see this tensor's gradient."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.retains_grad)
 

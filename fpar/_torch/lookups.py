@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from fpar._torch.graph import backward_id, has_node_hooks, is_watched, node_of, nodes_behind
+from fpar._torch.graph import backward_id, has_grad_hooks, has_node_hooks, node_of, nodes_behind
 from fpar._torch.memory import is_ordinary
 
 # Below this many elements, walking the graph may cost more than filling the table.
@@ -101,7 +101,7 @@ def _lookups(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[tuple[
 
 def _is_large_table(tensor: Tensor) -> bool:
     large = tensor.numel() >= LARGE_TABLE and tensor.ndim == 2
-    return large and is_ordinary(tensor) and not is_watched(tensor)
+    return large and is_ordinary(tensor) and not has_grad_hooks(tensor)
 
 
 def _is_lookup(node: Node) -> TypeGuard[_LookupNode]:

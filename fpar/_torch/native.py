@@ -31,9 +31,9 @@ class _Functions:
         return found
 
 
-# Functions called through `holding` keep the GIL. That suits quick functions, for which getting the
-# GIL back would cost more than the call. Functions called through `blocking` release it.
-holding, blocking = _Functions(ctypes.PyDLL), _Functions(ctypes.CDLL)
+# Functions called through `with_gil` keep the GIL. That suits quick functions, for which getting
+# it back would cost more than the call. Functions called through `without_gil` release it.
+with_gil, without_gil = _Functions(ctypes.PyDLL), _Functions(ctypes.CDLL)
 
 
 def set_thread_count(count: int) -> int:
@@ -43,10 +43,10 @@ def set_thread_count(count: int) -> int:
     OpenMP, the number stays as it is.
     """
     before = torch.get_num_threads()  # This also makes torch initialise the thread first.
-    if (omp := holding.omp_set_num_threads) is None:
+    if (omp := with_gil.omp_set_num_threads) is None:
         return before
     omp(count)
     # MKL keeps its own count. If that exceeds the threads it gets, its sparse kernels skip work.
-    if mkl := holding.MKL_Set_Num_Threads_Local:
+    if mkl := with_gil.MKL_Set_Num_Threads_Local:
         mkl(count)
     return count

@@ -23,9 +23,9 @@ from ctypes import byref, c_void_p
 
 import torch
 
-from fpar._torch.native import holding
+from fpar._torch.native import with_gil
 
-_function = functools.partial(getattr, holding)
+_function = functools.partial(getattr, with_gil)
 _profiler_enabled = torch._C._autograd._profiler_enabled
 
 # at::get_record_function_tls_, set_record_function_tls_, clearThreadLocalCallbacks and

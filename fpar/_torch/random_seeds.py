@@ -67,7 +67,7 @@ class Seeds:
         self._caller = current.generators
         self._lock = threading.Lock()
 
-    def recover(self) -> None:
+    def restore_caller(self) -> None:
         """Give the caller's thread its own generators back. Call this in that thread.
 
         Ctrl-C can interrupt a lane that runs in that thread while it enters or leaves `Generators`.
@@ -75,19 +75,19 @@ class Seeds:
         _make_current(self._caller)
 
     def base(self) -> int:
-        """Return the seed that `settle` draws, without advancing the caller's generator."""
+        """Return the seed that `advance_caller` draws, without advancing the caller's generator."""
         with self._lock:
             if self._base is None:
                 self._base = _draw_seed(self._source().clone_state())
             return self._base
 
-    def settle(self) -> None:
+    def advance_caller(self) -> None:
         """Advance the caller's generator, at most once, so that its next call gets another seed."""
         with self._lock:
             if self.drawn:
                 return
             if self._caller is not None:
-                self._caller.seeds.settle()
+                self._caller.seeds.advance_caller()
             seed = _draw_seed(self._source())
             if self._base is None:
                 self._base = seed
@@ -118,7 +118,7 @@ class Generators:
         _make_current(self._outer)
         # A recomputation that leaves a generator changed has made draws that do count.
         if self.seeds.replays and not self.common and any(map(self._has_changed, self._by_device)):
-            self.seeds.settle()
+            self.seeds.advance_caller()
 
     def on(self, device: torch.device) -> torch.Generator:
         """Return the generator for `device`, in order to read or set its state."""
@@ -129,7 +129,7 @@ class Generators:
     def drawing_on(self, device: torch.device) -> torch.Generator:
         """Return the generator for `device`, and record that the lane draws from it."""
         if not (self.seeds.drawn or self.seeds.replays):
-            self.seeds.settle()
+            self.seeds.advance_caller()
         return self.on(device)
 
     def seed_accelerators(self, seed: int) -> None:

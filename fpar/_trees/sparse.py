@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._torch.linear import Columns, Linear, apply
+from fpar._torch.linear import Columns, LocalLinear, apply
 
 
 def cut(tensor: Tensor, dim: int, sizes: Sequence[int]) -> list[Tensor]:
@@ -26,7 +26,7 @@ def concatenate(pieces: Sequence[Tensor], dim: int) -> Tensor:
     return apply(_Concatenate(dim, sizes), [[piece] for piece in pieces])[0][0]
 
 
-class _AlongDim(Linear):
+class _AlongDim(LocalLinear):
     def __init__(self, dim: int, sizes: Sequence[int]) -> None:
         self.dim, self.sizes = dim, sizes
 

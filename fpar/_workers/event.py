@@ -37,12 +37,12 @@ class SpinEvent:
         self._lock = threading.Lock()
         self._lock.acquire()
 
-    def open(self) -> None:
+    def set(self) -> None:
         """Set the event. This may be called only once."""
         self._lock.release()
         self._flag.value = _STOP
 
-    def linger(self) -> None:
+    def yield_gil(self) -> None:
         """Release the GIL for a moment, so that other threads can run.
 
         This returns early if the event is set, or if another thread passes this event to `wait`.
@@ -50,18 +50,18 @@ class SpinEvent:
         if _libc:
             _libc.lfind(self._flag, _STOP, _BRIEF_SPIN, _ELEMENT_SIZE, _libc.strcmp)
 
-    def wait(self, spin: bool, lingering: SpinEvent | None = None) -> None:
+    def wait(self, spin: bool, yielding: SpinEvent | None = None) -> None:
         """Block until the event is set.
 
         Args:
             spin: Whether to spin before sleeping. Pass True only if no other lane needs this
                 thread's core.
-            lingering: An event on which another thread may be spinning in `linger`. That thread is
-                told to stop, because this one is about to release the GIL.
+            yielding: An event on which another thread may be spinning in `yield_gil`. That thread
+                is told to stop, because this one is about to release the GIL.
         """
         self._flag.value = b""
-        if lingering is not None:
-            lingering._flag.value = _STOP
+        if yielding is not None:
+            yielding._flag.value = _STOP
         if spin and _libc and self._lock.locked():
             _libc.lfind(self._flag, _STOP, _LONG_SPIN, _ELEMENT_SIZE, _libc.strcmp)
         # Wait with a timeout, because some kinds of interrupt do not wake a thread that is blocked

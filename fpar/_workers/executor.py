@@ -76,7 +76,7 @@ class Executor:
                 if first_pooled >= count:
                     # Let the team's threads take the GIL while they are still awake. Otherwise they
                     # would fall asleep while lane 0 starts up.
-                    self.finished.linger()
+                    self.finished.yield_gil()
             if first_pooled < count:
                 pool.submit(range(first_pooled, count), self._run_job, self._finish_job)
             if callers_threads:
@@ -121,7 +121,7 @@ class Executor:
         """Return whether all other threads are done, or after an interrupt, none is running."""
         return not self._unfinished or (self._stopped and not self._running)
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         """Drop the results and errors, so that the executor does not keep them alive."""
         self.results = [None] * self._count
         self.errors.clear()
@@ -153,12 +153,12 @@ class Executor:
     def _finish_job(self, i: int) -> None:
         """Count a lane on another thread as done, and wake the caller if it was the last."""
         if self._stopped:
-            self.forget()
+            self.clear()
         with self._lock:
             self._running.discard(i)
             unfinished = self._unfinished = self._unfinished - 1
         if not unfinished:
-            self.finished.open()
+            self.finished.set()
 
     def _stop(self, abort: Callable[[], None]) -> None:
         """Raise `KeyboardInterrupt` in the lanes on other threads, and give them time to end."""

@@ -28,7 +28,7 @@ from fpar._trees.structure import Prefix, flatten
 from fpar.distributed import _moves as moves
 from fpar.distributed._call import CallState
 from fpar.distributed._codec import OWN, Decoder, Encoder
-from fpar.distributed._columns import Layout, kinds_of
+from fpar.distributed._columns import ColumnLayout, kinds_of
 from fpar.distributed._communicator import ProcessCommunicator, all_gather_tree
 from fpar.distributed._devices import ProcessDevices
 from fpar.distributed._engine import ProcessEngine
@@ -68,8 +68,8 @@ def announce_failure(caller: str, devices: ProcessDevices, error: BaseException)
         return
     with contextlib.suppress(RuntimeError), connection.reserved(caller):
         # The call may have got as far as opening its channel.
-        (connection.unentered or Channel(connection, caller)).announce(error)
-        connection.unentered = None
+        (connection.pending_call or Channel(connection, caller)).announce(error)
+        connection.pending_call = None
 
 
 class ProcessBackend(Backend):
@@ -125,7 +125,7 @@ class ProcessBackend(Backend):
         shapes = [tuple(piece[0].shape) for piece in pieces if piece and not piece[0].is_nested]
         self._call.expect("the shapes of the shards", shapes)
         columns = list(map(list, pieces))
-        layout = Layout(list(map(kinds_of, columns)))
+        layout = ColumnLayout(list(map(kinds_of, columns)))
         if self.output_device.type != "cpu" and any(
             t.is_cpu and is_differentiated(t) for column in columns for t in column
         ):
@@ -202,7 +202,7 @@ class ProcessBackend(Backend):
 
     def _gather(self, kind: type[Collective], own: list[Tensor], device: torch.device) -> Columns:
         op = self._op(kind, "gathering")
-        layout = Layout(self._transport.all_gather_json(op.signature, kinds_of(own)))
+        layout = ColumnLayout(self._transport.all_gather_json(op.signature, kinds_of(own)))
         if not layout.width:
             return [[] for _ in self.devices]
         columns = apply(op, [layout.pad(self._on_callers_stream(own))])

@@ -38,7 +38,7 @@ class CallState:
         from_first_process: bool,
     ) -> None:
         with connection.reserved(caller):
-            self.channel = connection.unentered = Channel(connection, caller)
+            self.channel = connection.pending_call = Channel(connection, caller)
         self.arguments, self.from_first_process = arguments, from_first_process
         self.channel.checks += fingerprint.checks(arguments, values=not from_first_process)
         self.tokens, self.boundary = EffectTokens(), Boundary(caller)
@@ -57,7 +57,7 @@ class CallState:
         if not self._entered:
             connection = self.channel.connection
             self._reservation.enter_context(connection.reserved(self.channel.caller))
-            connection.unentered = None
+            connection.pending_call = None
         self._entered += 1
 
     def exit(self, error: BaseException | None) -> None:
@@ -84,7 +84,7 @@ class CallState:
         draws, reports, each_flags = zip(*notes)
         self.reports = list(reports)
         if any(draws) and not drew:  # Or the processes would shuffle the next epoch differently.
-            Seeds().settle()
+            Seeds().advance_caller()
         return flags.union(*each_flags)
 
 

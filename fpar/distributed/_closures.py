@@ -22,7 +22,7 @@ from fpar._torch.transforms import untransformed
 _ENTERS = "fpar.enters_lanes"
 
 
-def mark(node: Node | None, enters: bool) -> None:
+def mark_boundary(node: Node | None, enters: bool) -> None:
     """Mark an autograd node as one at which values enter the lanes, or else leave them.
 
     A node with `enters` takes global values into the lanes. Any other marked node produces global

@@ -13,7 +13,7 @@ from torch import Tensor
 from fpar._trees.leaves import is_inexact
 
 
-class Layout:
+class ColumnLayout:
     """The position of each lane's tensors in its padded column.
 
     The inexact tensors, which can have gradients, come first, and the others follow. That way a

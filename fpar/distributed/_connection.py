@@ -59,7 +59,7 @@ class Connection:
         data: The group for tensors. On the CPU it is the same group as `control`.
         operations: The number of handshakes and transfers that have been started.
         calls: The number of the latest call. Processes that are in step agree on it.
-        unentered: The channel of a call that is still checking its arguments, if there is one.
+        pending_call: The channel of a call that is still checking its arguments, if there is one.
         broken: The reason why the connection can no longer be used, or None while it works.
         last_fault: This process's latest error, if it has sent nothing since reporting that.
         unfinished: Operations that nobody waits for any more, held until they complete.
@@ -80,7 +80,7 @@ class Connection:
         if backend != "gloo":
             self.data = dist.new_group(backend=backend, timeout=group_timeout)
         self.operations = self.calls = 0
-        self.unentered: PendingCall | None = None
+        self.pending_call: PendingCall | None = None
         self._thread_lock = threading.RLock()
         self.broken: str | None = None
         self.last_fault: str | None = None
@@ -135,14 +135,14 @@ class Connection:
             reason = None
             if failure is not None or now - probed > _PROBE_SECONDS:
                 reason, probed = self._find_dead_peers(), now
-            reason = reason or self.departure(finished_too=failure is not None) or failure
+            reason = reason or self.shutdown_reason(finished_too=failure is not None) or failure
             if reason is None and now - began > self.timeout:
                 who = _names(missing()) or "another process"
                 reason = f"{who} did not answer within the timeout of {self.timeout:g} s"
             if reason is not None:
-                self.give_up(action, reason)
+                self.abort_job(action, reason)
 
-    def give_up(self, action: str, reason: str) -> NoReturn:
+    def abort_job(self, action: str, reason: str) -> NoReturn:
         """End the job in every process, and raise `JobError` in this one."""
         self._end(f"! {reason}", reason)
         raise JobError(f"{action}: {reason}. {_RESTART_ADVICE}")
@@ -173,7 +173,7 @@ class Connection:
             self._end(f"! {reason}", reason)
             raise
 
-    def departure(self, finished_too: bool = False) -> str | None:
+    def shutdown_reason(self, finished_too: bool = False) -> str | None:
         """Return the reason from another process's shutdown notice, or None if there is none.
 
         A process that left normally, after starting every operation that this one has started,

@@ -30,7 +30,7 @@ from fpar._torch.linear import (
     with_tangent,
 )
 from fpar.distributed import _moves as moves
-from fpar.distributed._closures import mark
+from fpar.distributed._closures import mark_boundary
 from fpar.distributed._transport import Transport, add_up
 
 
@@ -132,7 +132,9 @@ class ProcessEngine(Engine):
         token = torch.empty(0, device="cpu")
         *linked, token = link(backward, flat + tokens, [*chain(*outputs), token])
         if to_global or isinstance(op, moves.FromGlobal):
-            mark(token.grad_fn, enters=not to_global or isinstance(op, moves.GatherForIdleRanks))
+            mark_boundary(
+                token.grad_fn, enters=not to_global or isinstance(op, moves.GatherForIdleRanks)
+            )
         if not to_global:
             self._tokens.add(key, token)
         return as_columns(linked, width)

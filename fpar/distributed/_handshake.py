@@ -157,7 +157,7 @@ class Handshake:
         """The values, if all processes agree."""
         connection, rows = self._connection, self._arrived()
         if any(row.calls != connection.calls for row in rows):
-            connection.give_up(self._name, self._out_of_step())
+            connection.abort_job(self._name, self._out_of_step())
         if raisers := self._raisers():
             raise self._fail(_propagated_error(raisers[0], *_loads(self._inline(raisers[0]))))
         digests = [row.digest for row in rows]

@@ -52,7 +52,9 @@ def init(
     backend = backend or (connection.backend if connection else _default_backend())
     if not dist.is_backend_available(backend):
         raise ValueError(f'init: backend is {backend!r:.60}, which this torch lacks. Try "gloo".')
-    healthy = connection is not None and connection.broken is None and not connection.departure()
+    healthy = (
+        connection is not None and connection.broken is None and not connection.shutdown_reason()
+    )
     if (
         connection is None
         or not healthy

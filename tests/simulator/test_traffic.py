@@ -87,7 +87,7 @@ def test_lanes_on_one_card_share_one_transfer(home, way):
 
 @pytest.mark.parametrize("way", ["reduce", "backward", "grad_and_value"])
 def test_a_sum_holds_one_bucket_at_a_time_on_the_first_device(way, monkeypatch):
-    monkeypatch.setattr(_packing, "BUCKET", 2000)
+    monkeypatch.setattr(_packing, "BUCKET_BYTES", 2000)
     params = [torch.ones(250, device=A, requires_grad=True) for _ in range(40)]
     lanes, x = [A if way == "grad_and_value" else B, C, D, B, C, D], torch.ones(6, device=A)
     replicas = fpar.replicate(params, lanes)

@@ -352,7 +352,7 @@ class Aliases:
         if alias.owned_by_module:
             return True
         # Once this lane has the lock, the other lanes have come at least as far as it has.
-        self._lane.take_turns()
+        self._lane.acquire_lock()
         table = self._table
         others = (table.used[i] for i in table.backend.places if i != self._lane.index)
         refs = filter(None, (used.get(id(alias.base)) for used in others))

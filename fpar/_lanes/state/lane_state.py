@@ -36,7 +36,7 @@ class LaneState:
         return self.table.backend.is_distributed
 
     def acquire_lock(self) -> None:
-        self.lane.take_turns()
+        self.lane.acquire_lock()
 
     def begin_call(self, settings: ModuleSettings | None, may_write: bool) -> Aliases | None:
         table = self.table

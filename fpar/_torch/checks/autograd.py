@@ -30,10 +30,10 @@ def check_link() -> None:
 
 def check_hooks() -> None:
     leaf = sample(requires_grad=True)
-    require(not graph.is_watched(leaf), "a new tensor seems to have hooks")
+    require(not graph.has_grad_hooks(leaf), "a new tensor seems to have hooks")
     for register in leaf.register_hook, leaf.register_post_accumulate_grad_hook:
         with register(lambda _: None):
-            require(graph.is_watched(leaf), "a tensor's hooks cannot be detected")
+            require(graph.has_grad_hooks(leaf), "a tensor's hooks cannot be detected")
     node = graph.node_of(leaf.neg())
     for register in node.register_hook, node.register_prehook:
         with register(lambda *_: None):

@@ -23,8 +23,8 @@ from fpar._torch.modules.objects import (
     CONTAINERS,
     Container,
     are_same,
+    is_large_data,
     is_metric,
-    is_table,
     items,
     refill,
 )
@@ -115,7 +115,7 @@ def _apply(attributes: Attributes, assignments: list[_Assignment], refills: list
                 hooks.hide_earlier_appends(state, original, len(before))
         refill(original, references.redirect_items(copy))
     for store in attributes.hook_stores:  # A hook may have stored the replica that it was given.
-        if not is_table(store) and not originals.keys().isdisjoint(map(id, items(store))):
+        if not is_large_data(store) and not originals.keys().isdisjoint(map(id, items(store))):
             refill(store, references.redirect_items(store))
 
 

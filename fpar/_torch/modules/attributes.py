@@ -22,7 +22,7 @@ from fpar._torch.modules.objects import (
     CONTAINERS,
     Container,
     are_same,
-    is_table,
+    is_large_data,
     items,
     outer_values,
     refill,
@@ -157,7 +157,7 @@ class _Protector:
             )
         elif isinstance(value, torch.Generator):
             new = self._state.own_generator(value)
-        elif type(value) is tuple and not is_table(value):
+        elif type(value) is tuple and not is_large_data(value):
             parts = [self.protect(part, location) for part in value]
             new = value if are_same(parts, list(value)) else tuple(parts)
         elif id(value) in self._copies and id(value) not in self.locations:
@@ -185,7 +185,11 @@ def _find_containers(values: list[Any]) -> tuple[dict[int, Container], dict[int,
     containers, contents = {}, {}
     while values:
         value = values.pop()
-        if type(value) in _COPIED_CLASSES and id(value) not in containers and not is_table(value):
+        if (
+            type(value) in _COPIED_CLASSES
+            and id(value) not in containers
+            and not is_large_data(value)
+        ):
             containers[id(value)] = value
             if objects := [item for item in items(value) if type(item) not in ATOMS]:
                 contents[id(value)] = objects

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
 
+from fpar._torch.compiling import skip_own_frame
 from fpar._torch.here import here
 from fpar._torch.modules import intercept, traced
 from fpar._torch.modules.attribute_updates import pass_on_attributes
@@ -21,23 +22,10 @@ from fpar._torch.modules.replica import Replica
 from fpar._torch.modules.weight_updates import pass_on_weights
 from fpar._torch.modules.weights import Weights
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 # The checker in `fpar.testing` sets this, to be told of each Module that is called.
 observer: ContextVar[Callable[[nn.Module], None] | None] = ContextVar(
     "fpar_module_observer", default=None
 )
-
-
-def skip_own_frame(function: F) -> F:
-    """Keep torch.compile from starting in `function`, but not in the functions that it calls.
-
-    The compiler may still inline `function`. After a graph break, it runs as it is written.
-    """
-    action = eval_frame._FrameAction
-    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    return function
 
 
 @skip_own_frame

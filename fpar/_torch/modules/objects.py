@@ -58,7 +58,7 @@ def parts(value: Any) -> list[Any]:
     if kind is MethodType:
         return [value.__func__, value.__self__]
     if issubclass(kind, (tuple, frozenset, *CONTAINERS)):
-        return [] if is_table(value) else items(value)
+        return [] if is_large_data(value) else items(value)
     if issubclass(kind, functools.partial):
         return [value.func, *value.args, *value.keywords.values(), *vars(value).values()]
     if issubclass(kind, weakref.ref):
@@ -130,7 +130,7 @@ def is_metric(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "metric_state")
 
 
-def is_table(container: Collection[Any]) -> bool:
+def is_large_data(container: Collection[Any]) -> bool:
     """Return whether this is data, such as a vocabulary, that is too long to search every call."""
     if len(container) <= _LONG:
         return False

@@ -20,7 +20,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from fpar._torch.modules import hooks, parametrized
 from fpar._torch.modules.labels import ORIGINAL, Kind, Label, Location, Table
-from fpar._torch.modules.objects import ATOMS, is_table, items, new_without_finalizer
+from fpar._torch.modules.objects import ATOMS, is_large_data, items, new_without_finalizer
 from fpar._torch.modules.settings import ModuleSettings
 
 # A table of the replica, a key in it, and the tensor that the original Module has there.
@@ -85,7 +85,7 @@ class Replica:
         """Copy the Modules that are not registered as submodules, such as a teacher in a list."""
         for state, name in self.objects:  # This list grows as those Modules are copied.
             value = state[name]
-            is_listed = type(value) in (list, tuple, dict) and not is_table(value)
+            is_listed = type(value) in (list, tuple, dict) and not is_large_data(value)
             for i, part in enumerate(items(value) if is_listed else [value]):
                 is_new = issubclass(type(part), nn.Module) and id(part) not in self.by_original
                 # A Module that is kept on another device must not be moved to the lane's.

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import stateless
 
+from fpar._torch.compiling import skip_own_frame
 from fpar._torch.here import here
-from fpar._torch.modules.call import call_on_replica, skip_own_frame
+from fpar._torch.modules.call import call_on_replica
 
 # torch's own function raises for these, and its error is the one that the user should see.
 _UNSUPPORTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, nn.DataParallel)

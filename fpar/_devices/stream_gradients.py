@@ -75,7 +75,7 @@ def link_across(
     return linked
 
 
-def share_grad(leaf: Tensor, reader: Place) -> None:
+def record_grad_stream(leaf: Tensor, reader: Place) -> None:
     """Keep the memory of the leaf's future `.grad` from being reused while `reader` needs it.
 
     Backward allocates `.grad` on the stream that used the leaf, but `reader` will use it too.
