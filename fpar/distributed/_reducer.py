@@ -78,7 +78,7 @@ class BucketReducer:
         facts = repr([(leaf.dtype, *leaf.shape) for leaf in leaves]).encode()
         self._key = hashlib.blake2b(facts, digest_size=8).hexdigest()
         self._plan = self._connection.gradient_orders.get(self._key, [])
-        # A collective's backward would have to wait for the buckets, and they for it.
+        # Buckets cannot leave early if backward has collectives: the two could wait for each other.
         self._waiting = [] if communicator.sequence_number else list(self._buckets())
         planned = {i for bucket in self._waiting for i in bucket}
         hooks = [
@@ -198,7 +198,8 @@ class BucketReducer:
             return only.as_strided([only.numel()], [1]), [only]
         dtype, device = leaves[0].dtype, self._connection.device
         specs = [TensorSpec(dtype, x.shape, self._strides[i]) for i, x in zip(bucket, leaves)]
-        layout = FlatLayout(specs, _ALIGNMENT)
+        # A single gradient gets no padding, because another process may be sending it in place.
+        layout = FlatLayout(specs, _ALIGNMENT if len(specs) > 1 else dtype.itemsize)
         # NCCL's optional check for NaN reads the padding too.
         allocate = torch.empty if device.type == "cpu" else torch.zeros
         flat = allocate(layout.nbytes // dtype.itemsize, dtype=dtype, device=device)
