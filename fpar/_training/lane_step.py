@@ -88,7 +88,6 @@ class LaneStep:
                     self._last_backward(lane, earlier, loss, batch.scale, leaves, reducer)
             self._note(_scaled(loss.detach(), batch), _detached(aux) if self._has_aux else None)
         reducer.add_loss(lane.index, self.loss)
-        torch.clear_autocast_cache()  # It holds casts of these leaves, which cannot be used again.
 
     def _last_backward(
         self,

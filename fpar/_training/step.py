@@ -157,7 +157,10 @@ class Step:
                 return step.aux[0]
             return self._join_micro_batches(lane, step)
 
-        return call.run(work)
+        aux = call.run(work)
+        if reducer:  # Autocast may have cached casts of the leaves, which cannot be used again.
+            torch.clear_autocast_cache()
+        return aux
 
     def _join_micro_batches(self, lane: Lane, step: LaneStep) -> Any:
         """One aux for the lane, joined just as the lanes' are."""
