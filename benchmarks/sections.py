@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from benchmarks.workers import Contender
+from benchmarks.workers import CORES, Contender
 from benchmarks.workloads import MLPS, WORKLOADS
 
 
@@ -21,6 +21,10 @@ def entry(path: str, gloo: bool = False, **options: Any) -> Contender:
     """A contender that only its workers import: see `benchmarks.workers`."""
     find = lambda: resolve_name(f"benchmarks.contenders.{path.replace('.', ':')}")
     return Contender(lambda workload: find()(workload, **options), gloo)
+
+
+def balanced(rows: int) -> list[int]:
+    return [len(range(lane, rows, CORES)) for lane in range(CORES)]
 
 
 SECTIONS = {
@@ -49,6 +53,16 @@ SECTIONS = {
         },
         raised=("plain", "ddp", "fpar"),
     ),
+    "options": Section(
+        "Gradient with other options",
+        ("tiny-mlp",),
+        {
+            "gradient": entry("training.gradient_only"),
+            "weight": entry("training.gradient_only", weight=lambda batch: len(batch[0])),
+            "sizes": entry("training.gradient_only", sizes=balanced),
+            "resident": entry("training.resident_gradient"),
+        },
+    ),
     "per-sample": Section(
         "Per-sample gradients",
         ("cnn",),
@@ -76,7 +90,9 @@ SECTIONS = {
             "jax": entry("pmap.call"),
             "fpar": entry("calls.overhead"),
             "bare": entry("floors.bare_call"),
+            "data_parallel": entry("calls.empty_data_parallel"),
         },
+        only_on={"data_parallel": ("empty",)},
     ),
     "scaling": Section(
         "Ten times the size",

@@ -18,6 +18,12 @@ def overhead(name: str) -> Run:
     return Run(lambda: fn(shards), lambda: fn(shards))
 
 
+def empty_data_parallel(_: str) -> Run:
+    """An empty call that also splits a plain tensor, and joins it again."""
+    x, devices = torch.arange(CORES * 4.0), fpar.devices("cpu", CORES)
+    return Run(lambda: fpar.data_parallel(lambda _, x: x, None, x, devices))
+
+
 def per_sample(work: Workload) -> Callable[[Params, Batch], Params]:
     def loss(params: Params, row: Batch) -> Tensor:
         return work.functional_loss(params, tuple(x[None] for x in row))

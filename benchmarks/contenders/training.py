@@ -24,7 +24,7 @@ def training(work: Workload, backward: Callable[[], object], *, optimize: bool =
             optimizer.step()
 
     def answer() -> list[Tensor | None]:
-        work.model.eval()  # LockStatuses dropout off.
+        work.model.eval()  # Turns dropout off.
         backward()
         work.model.train()
         return [p.grad for p in work.model.parameters()]
@@ -82,9 +82,17 @@ def after_plain(name: str) -> Run:
     return grad_and_value(name)
 
 
-def gradient_only(name: str) -> Run:
+def gradient_only(name: str, **options: Any) -> Run:
     """`grad_and_value` without the optimizer, to set against `limit`."""
-    return lanes(load(name), optimize=False)
+    return lanes(load(name), optimize=False, **options)
+
+
+def resident_gradient(name: str) -> Run:
+    """`gradient_only` on parameters that stay in the lanes, each of which gets the gradient."""
+    work = load(name)
+    replicas = fpar.replicate(work.detached, fpar.devices("cpu", CORES))
+    step = fpar.grad_and_value(work.functional_loss)
+    return functional_training(work, lambda _: step(replicas, work.batch)[0][0], optimize=False)
 
 
 def micro_batches(name: str) -> Run:

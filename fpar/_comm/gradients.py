@@ -13,6 +13,7 @@ _grad_of = attrgetter("grad")
 def take_gradients(leaves: Sequence[Tensor]) -> list[Tensor | None]:
     """Each leaf's `.grad`, which is left as None."""
     grads = list(map(_grad_of, leaves))
-    for leaf in leaves:
-        leaf.grad = None
+    for leaf, grad in zip(leaves, grads):
+        if grad is not None:
+            leaf.grad = None
     return grads

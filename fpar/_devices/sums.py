@@ -71,7 +71,7 @@ class RunningSums:
         for i, term in zip(positions, terms):
             if (total := values[i]) is None:
                 values[i], writable[i] = term, reuse and in_place and are_writable([term])
-            elif writable[i] and is_ordinary(term):
+            elif writable[i] and type(term) is Tensor and term.layout is torch.strided:
                 totals.append(total)
                 addends.append(term)
             else:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-from fpar._devices.packing import plan
+from fpar._devices.packing import group_for_transfer
 from fpar._torch.memory import blocks, is_ordinary
 from tests.helpers import Tagged
 
@@ -51,4 +51,4 @@ def test_blocks_are_ordinary_tensors_on_all_the_memory(kind):
 
 def test_only_ordinary_tensors_are_packed():
     odd = [tensor for tensor, _ in kinds().values()]
-    assert plan([torch.ones(2), torch.ones(3), *odd])[-1] == [0, 1]
+    assert group_for_transfer([torch.ones(2), torch.ones(3), *odd])[-1] == [0, 1]

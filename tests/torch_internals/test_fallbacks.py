@@ -20,14 +20,14 @@ def profiled_sines():
 @pytest.mark.parametrize("symbol", profiler._NEEDED)
 def test_lanes_go_unprofiled_if_a_cpp_function_is_missing(symbol):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native.holding, symbol, None)
+        patch.setattr(native.with_gil, symbol, None)
         assert profiled_sines() < 3
     assert profiled_sines() == 3
 
 
 def test_lanes_go_unprofiled_if_the_debug_info_does_not_carry_the_profiler(monkeypatch):
     monkeypatch.setattr(profiler, "_GET_INFO", "no_info")
-    monkeypatch.setattr(native.holding, "no_info", lambda: profiler._Object())
+    monkeypatch.setattr(native.with_gil, "no_info", lambda: profiler._Object())
     assert profiled_sines() < 3
 
 
