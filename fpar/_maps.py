@@ -20,6 +20,7 @@ from fpar._devices.discovery import (
 )
 from fpar._devices.discovery import devices as default_devices
 from fpar._lanes.call import Call
+from fpar._lanes.compiled import check_compile, compiler_for_call
 from fpar._lanes.lane import Lane
 from fpar._partition.argument import Argument
 from fpar._partition.join import Rules, join, keep
@@ -93,6 +94,7 @@ def data_parallel(
     pad: Any = None,
     output_device: DeviceLike | None = None,
     streams: Streams | None = None,
+    compile: bool = False,
 ) -> Any:
     """`fn(params, inputs)`, computed with the rows of `inputs` split over the devices.
 
@@ -118,11 +120,14 @@ def data_parallel(
         pad: As in `gather`.
         output_device: Where the result goes; the first device by default.
         streams: A stream for each lane to run on.
+        compile: Run `fn` as compiled code, which on the CPU does not hold the GIL. The first calls
+            are slow. Whatever cannot be compiled runs eagerly.
     """
     caller = "data_parallel"
     with Preparing(caller, devices, params, inputs):
         check_function(fn, caller)
         check_weight(weight, caller)
+        check_compile(compile, caller)
         rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad, stack_scalars=False)
         dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
         batch = Argument(inputs, caller, "inputs", dims, copy=True)
@@ -130,7 +135,7 @@ def data_parallel(
         backend = open_backend(caller, devices, streams, arguments, _common_options(rules, weight))
         call = Call(backend, arguments, batch, sizes, skip_idle=True)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
-    return _map(call, fn, rules, weigh_args, output_device)
+    return _map(call, fn, rules, weigh_args, output_device, compile)
 
 
 def spmd(
@@ -145,6 +150,7 @@ def spmd(
     pad: Any = None,
     output_device: DeviceLike | None = None,
     streams: Streams | None = None,
+    compile: bool = False,
 ) -> Callable[..., Any]:
     """A function that splits its arguments, runs `fn` on every device, and joins the results.
 
@@ -167,8 +173,10 @@ def spmd(
         pad: As in `gather`.
         output_device: Where the result goes; the first device by default.
         streams: A stream for each lane to run on.
+        compile: As in `data_parallel`.
     """
     caller = "spmd"
+    check_compile(compile, caller)
     devices = _check_map(caller, fn, axis_name, devices)
     check_weight(weight, caller)
     dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
@@ -183,7 +191,7 @@ def spmd(
             arguments = [argument, keywords] if keywords else [argument]
             backend = open_backend(caller, devices, streams, arguments, options)
             call = Call(backend, arguments, argument, sizes, axis_name=axis_name, keywords=keywords)
-        return _map(call, fn, rules, weight, output_device)
+        return _map(call, fn, rules, weight, output_device, compile)
 
     return named_after(fn, mapped)
 
@@ -196,6 +204,7 @@ def pmap(
     in_dims: Any = 0,
     out_dims: Any = 0,
     streams: Streams | None = None,
+    compile: bool = False,
 ) -> Callable[..., Any]:
     """A function that maps `fn` over a dimension with one entry for each device, as in JAX.
 
@@ -213,8 +222,10 @@ def pmap(
         out_dims: A prefix of the output: where the lanes' results are stacked, or any of
             `data_parallel`'s other rules.
         streams: A stream for each lane to run on.
+        compile: As in `data_parallel`.
     """
     caller = "pmap"
+    check_compile(compile, caller)
     devices = _check_map(caller, fn, axis_name, devices)
     dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
     rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), new_dim=True)
@@ -237,7 +248,7 @@ def pmap(
                 )
             batch, sizes = (None, None) if rows is None else (argument, [1] * count)
             call = Call(backend, arguments, batch, sizes, axis_name=axis_name, keywords=keywords)
-        return _map(call, fn, rules, None, None)
+        return _map(call, fn, rules, None, None, compile)
 
     return named_after(fn, mapped)
 
@@ -254,6 +265,7 @@ def _map(
     rules: Rules,
     weight: Callable[..., Any] | None,
     output_device: DeviceLike | None,
+    compile: bool,
 ) -> Any:
     """Run `fn` in the call's lanes, and join what it returns."""
     backend, device = call.backend, call.backend.output_device
@@ -262,9 +274,13 @@ def _map(
             device = resolve_device(output_device, backend.caller, "output_device")
 
     def work(lane: Lane) -> Any:
-        return lane.invoke(call.with_keywords(fn, lane.index), *call.args[lane.index])
+        own = call.with_keywords(fn, lane.index)
+        if compiler is not None:
+            own = functools.partial(compiler.call, own)
+        return lane.invoke(own, *call.args[lane.index])
 
     with span("call", backend.caller), call:
+        compiler = compiler_for_call(compile)
         # The weights come first, because `fn` may write to its shard.
         weights = None if weight is None else _weigh(call, weight)
         results = call.run(work)

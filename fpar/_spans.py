@@ -62,7 +62,7 @@ class LaneInfo(Protocol):
         """The call that the lane belongs to."""
 
 
-Kind = Literal["call", "move", "compute", "wait"]
+Kind = Literal["call", "move", "compute", "compiled", "wait"]
 # A listener takes the arguments of `span`, and returns a context to hold open during the span.
 Listener = Callable[[Kind, str, LaneInfo | None], AbstractContextManager[object]]
 

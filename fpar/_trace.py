@@ -93,7 +93,7 @@ class Trace:
                 if kind == "compute":
                     return self._compute(call, lane)
                 if run := call.runs.get(lane.number):
-                    return _collective(run, name, lane)
+                    return (_compiled if kind == "compiled" else _collective)(run, name, lane)
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -167,6 +167,14 @@ def _collective(run: LaneRecord, name: str, lane: LaneInfo) -> Iterator[None]:
             run.collectives.append(Bar("waiting", name, start, perf_counter()))
         else:
             run.unlisted += perf_counter() - start
+
+
+@contextlib.contextmanager
+def _compiled(run: LaneRecord, name: str, lane: LaneInfo) -> Iterator[None]:
+    """Record a lane's time in compiled code."""
+    start = _time_when_idle(lane)
+    yield
+    run.compiled[name] += _time_when_idle(lane) - start
 
 
 def _time_when_idle(lane: LaneInfo) -> float:

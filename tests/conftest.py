@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fpar
+from tests.compiling import compiling_by_default, without_inductor
 from tests.sources import Package
 
 
@@ -17,6 +18,9 @@ def pytest_addoption(parser):
         choices=["native", "sim", "gloo"],
         default="native",
         help="sim installs the simulated accelerator; gloo runs the contract in three processes",
+    )
+    parser.addoption(
+        "--compile", action="store_true", help="make compile=True the default, without Inductor"
     )
     parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
 
@@ -60,6 +64,15 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _compiled(request):
+    if not request.config.getoption("--compile") or "eager_only" in request.keywords:
+        yield
+        return
+    with without_inductor(), compiling_by_default():
+        yield
 
 
 @pytest.fixture

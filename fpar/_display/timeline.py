@@ -28,6 +28,8 @@ def as_text(stats: TraceStats, elapsed: float, synchronised: bool) -> str:
         symbols = "".join(_SYMBOLS[cell] for cell in _cells(bars, start, end, _TEXT_WIDTH))
         table.append([_name(stats, row), f"|{symbols}|", *_totals(stats, row)])
     lines = [f"Trace {_extent(stats, elapsed)}", f"Limited by {limit}: {reason}"]
+    if compiled := stats.describe_compiled():
+        lines.append(f"Compiled: {compiled}")
     return "\n".join([*lines, *style.columns(table), _footnote(stats, synchronised)])
 
 
@@ -46,6 +48,10 @@ def as_html(stats: TraceStats, elapsed: float, synchronised: bool) -> str:
     blocks = [
         "<b>Trace</b> " + style.faint(_extent(stats, elapsed)),
         f"<b>Limited by {limit}:</b> {escape(reason)}",
+    ]
+    if compiled := stats.describe_compiled():
+        blocks.append(f"<b>Compiled:</b> {escape(compiled)}")
+    blocks += [
         style.table(table, ["", "width:100%;min-width:260px", *["text-align:right"] * 3]),
         style.faint(_footnote(stats, synchronised)),
     ]

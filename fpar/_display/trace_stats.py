@@ -13,6 +13,7 @@ from fpar._display.style import duration
 KEPT_CALLS = 12
 KEPT_LANES = 16
 KEPT_COLLECTIVES = 500  # This is for each lane and call. Time in later ones counts as waiting.
+_KEPT_NAMES = 5  # The most compiled functions to name.
 CALLER = -1  # The number of the caller's row in the timeline. A lane's row has the lane's number.
 
 # Calling a map and waking its lanes takes some hundreds of microseconds, whatever they then do.
@@ -41,6 +42,7 @@ class LaneRecord:
         collectives: The lane's first `KEPT_COLLECTIVES` collectives.
         unlisted: The time spent in any further collectives.
         off_core: The part of a CPU lane's computing time for which its thread was not running.
+        compiled: The part of the computing time spent in compiled code, by that code's name.
     """
 
     device: str
@@ -50,6 +52,7 @@ class LaneRecord:
     collectives: list[Bar] = dataclasses.field(default_factory=list)
     unlisted: float = 0.0
     off_core: float = 0.0
+    compiled: dict[str, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
 
     def compute_intervals(self) -> list[tuple[float, float]]:
         """Return the start and end of each interval before, between and after the collectives."""
@@ -88,6 +91,7 @@ class TraceStats:
         seconds: The total time for each row and activity.
         remote: Whether other processes ran some of the lanes.
         gaps: Whether a timeline is cut short because a lane made too many collectives.
+        compiled: The seconds that the average lane spent in compiled code, by that code's name.
     """
 
     def __init__(self) -> None:
@@ -97,6 +101,7 @@ class TraceStats:
         self.seconds: dict[tuple[int, str], float] = defaultdict(float)
         self.recent_calls: deque[CallTimeline] = deque(maxlen=KEPT_CALLS)
         self.remote = self.gaps = False
+        self.compiled: dict[str, float] = defaultdict(float)
         # These are seconds for the average lane. The part of `inside` that is not computing,
         # transfer or imbalance is fpar's own overhead.
         self._computing = self._transfer = self._imbalance = self._off_core = 0.0
@@ -113,6 +118,8 @@ class TraceStats:
             self.devices[lane] = run.device
             spent[lane]["computing"] -= run.unlisted
             spent[lane]["waiting"] += run.unlisted
+            for name, seconds in run.compiled.items():
+                self.compiled[name] += seconds / len(runs)
         for row, own in spent.items():
             for activity, seconds in own.items():
                 self.seconds[row, activity] += seconds
@@ -178,6 +185,18 @@ class TraceStats:
                 "asleep, or queuing for a core or for Python's lock, as many small ops do."
             )
         return "computing", evidence
+
+    def describe_compiled(self) -> str:
+        """Return a sentence that says which code ran compiled, or "" if none did."""
+        if not self.compiled:
+            return ""
+        percent = lambda seconds: f"{min(seconds / max(self._computing, 1e-9), 1):.0%}"
+        ranked = sorted(self.compiled.items(), key=lambda item: -item[1])
+        parts = [f"{name} ({percent(seconds)})" for name, seconds in ranked[:_KEPT_NAMES]]
+        if len(ranked) > _KEPT_NAMES:
+            parts.append(f"{len(ranked) - _KEPT_NAMES} more")
+        total = percent(sum(self.compiled.values()))
+        return f"{total} of the lanes' computing, in {', '.join(parts)}. The rest ran eagerly."
 
     def _explain_imbalance(self, fraction: float) -> tuple[str, str]:
         if self.remote:

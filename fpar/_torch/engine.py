@@ -20,6 +20,10 @@ keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_kee
 will_run: Callable[[Node], bool] = torch._C._will_engine_execute_node
 
 
+class NestableRule:
+    """The base class of a rule for `link` that a nested backward pass may run."""
+
+
 def only_reverse_mode() -> bool:
     """Return whether plain autograd is all that is active: no transform and no forward mode."""
     return not (transforms.depth() or transforms.in_legacy_vmap() or forward_ad._current_level >= 0)
@@ -78,8 +82,8 @@ def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) ->
     - The graph is connected, and it ends at `inputs` and nowhere else.
     - The inputs come straight from a `link` node, as they do after a broadcast or scatter.
     - The inputs have no hooks, because every lane's backward pass would call those.
-    - All nodes are built-in ops. A function written in Python may not support a nested backward
-      pass. Reentrant checkpoints and compiled code do not.
+    - All nodes are built-in ops or have a `NestableRule`. Any other function written in Python may
+      not support a nested backward pass. Reentrant checkpoints and torch.compile's code do not.
     """
     ends = {tensor.grad_fn for tensor in inputs}
     if any(map(has_grad_hooks, inputs)) or any(type(n) is not FparLink._backward_cls for n in ends):
@@ -94,13 +98,18 @@ def self_contained_graph(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) ->
                 connected = connected or owners[node] != i
             elif node not in ends:
                 edges = node.next_functions
-                if not edges or isinstance(node, BackwardCFunction):
+                if not (edges and _is_nestable(node)):
                     return []
                 owners[node] = i
                 pending += [edge[0] for edge in edges if edge[0] is not None]
         if not connected:
             return []
     return list(owners)
+
+
+def _is_nestable(node: Node) -> bool:
+    is_builtin = not isinstance(node, BackwardCFunction)
+    return is_builtin or isinstance(getattr(node, "rule", None), NestableRule)
 
 
 def schedule_after(first: Node | None, nodes: Iterable[Node]) -> None:

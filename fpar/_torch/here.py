@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -18,6 +19,9 @@ class RunningLane(Protocol):
     def device(self) -> torch.device: ...
 
     @property
+    def leaf_sources(self) -> Mapping[int, torch.Tensor]: ...
+
+    @property
     def module_state(self) -> ModuleState: ...
 
 
@@ -27,6 +31,7 @@ class _Here(threading.local):
         # torch.compile puts on it would pass in every thread.
         self.lane: RunningLane | None = None
         self.replaying = False  # Whether a checkpoint is recomputing a lane's code.
+        self.capturing = False  # Whether Dynamo is tracing a function for `compile=True`.
 
 
 here = _Here()

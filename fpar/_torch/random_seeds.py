@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -165,6 +165,47 @@ class _CommonGenerators(Generators):
 
     def _initial_seed(self, device: torch.device) -> int:
         return self._seed
+
+
+class Snapshot:
+    """The states of this lane's generators for some devices, from which draws can be repeated."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._devices = {CPU, *(device for device in devices if device.type != "meta")}
+        self._start = self._end = self._states()
+
+    def note_end(self) -> bool:
+        """Record where the draws ended, and return whether there were any."""
+        self._end = self._states()
+        return not _equal_states(self._start, self._end)
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Return a context in which this thread makes the same draws again, on other generators."""
+        generators = _replay_generators()
+        with generators:
+            try:
+                with plain_dispatch():
+                    for device, state in zip(self._devices, self._start):
+                        generators.on(device).set_state(state)
+                yield
+                if not _equal_states(self._states(), self._end):
+                    raise RuntimeError(
+                        "compile=True: this backward has to run compiled code again eagerly, but "
+                        "that drew other random numbers. Leave out compile=True."
+                    )
+            finally:
+                generators._by_device.clear()  # These draws must not advance the caller's.
+
+    def _states(self) -> list[torch.Tensor]:
+        generators = [_current().on(device) for device in self._devices]
+        with plain_dispatch():
+            return [generator.get_state() for generator in generators]
+
+
+def _equal_states(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
+    with plain_dispatch():
+        return all(map(torch.equal, ours, theirs))
 
 
 def replay_privately() -> None:

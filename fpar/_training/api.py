@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fpar._devices.discovery import Devices, Streams, resolve_devices
+from fpar._lanes.compiled import check_compile
 from fpar._maps import IN_WORDS, OUT_WORDS, check_function, named_after
 from fpar._partition.join import Rules
 from fpar._partition.options import Sizes, check_dims
@@ -36,6 +37,7 @@ def grad_and_value(
     create_graph: bool = False,
     materialize_grads: bool = True,
     streams: Streams | None = None,
+    compile: bool = False,
 ) -> Callable[..., tuple[Any, Any]]:
     """A function from `(params, inputs, *rest)` to `(grads, loss)` for the whole batch.
 
@@ -63,9 +65,12 @@ def grad_and_value(
         create_graph: Keep the results differentiable.
         materialize_grads: Give zeros for leaves that the loss does not use, rather than `None`.
         streams: A stream for each lane to run on.
+        compile: Run forward and backward as compiled code, which on the CPU does not hold the GIL.
+            The first calls are slow. Whatever cannot be compiled runs eagerly.
     """
     check_function(fn, CALLER)
     check_weight(weight, CALLER)
+    check_compile(compile, CALLER)
     if reduction not in ("mean", "sum"):
         raise ValueError(f'{CALLER}: reduction is {reduction!r:.60}. Use "mean" or "sum".')
     if micro_batch is not None:
@@ -82,6 +87,7 @@ def grad_and_value(
         micro_batch,
         bool(materialize_grads),
         streams,
+        compile,
     )
 
     @eager

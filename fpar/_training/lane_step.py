@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from fpar._training.loss import CALLER, split_result
 from fpar._training.parameters import Parameters
 from fpar._trees.mapping import Tensors
 from fpar._trees.reductions import accumulable
+
+if TYPE_CHECKING:
+    from fpar._torch.compiler.capture import Compiler
 
 
 class MicroBatch(NamedTuple):
@@ -71,14 +74,19 @@ class LaneStep:
         self.batches, self._shards, self._rest = batches, shards, rest
         self.aux: list[Any] = []
 
-    def run_detached(self, lane: Lane, leaves: list[Tensor], reducer: Reducer) -> None:
+    def run_detached(
+        self, lane: Lane, leaves: list[Tensor], reducer: Reducer, compiler: Compiler | None
+    ) -> None:
         """Use plain autograd on `fresh_leaves` of the parameters, and pass on the results."""
         earlier: list[Tensor | None] = []  # The sums over the micro-batches so far.
         for i, batch in enumerate(self.batches):
             if i:  # New leaves do not have the hooks that `fn` registered on the last ones.
                 leaves[:] = fresh_leaves(leaves)
             set_grad_mode(True)  # If `fn` raises, the lane restores the mode.
-            loss, aux = self._forward(lane, leaves, i)
+            fn = self._fn
+            if compiler is not None:
+                fn = partial(compiler.call_loss, batch.scale, fn)
+            loss, aux = self._forward(lane, fn, leaves, i)
             set_grad_mode(False)
             take_gradients(leaves)  # Drop any that a `.backward()` inside `fn` has left.
             with autocast_off():
@@ -128,7 +136,7 @@ class LaneStep:
         def forward(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             # A Module's write changes the tensor that `fn` gets, and `vjp` needs its own unchanged.
             aliases = [t.view_as(t) if t.layout == torch.strided else t.clone() for t in tensors]
-            loss, aux = self._forward(lane, aliases, i)
+            loss, aux = self._forward(lane, self._fn, aliases, i)
             # A lane of weight 0 gets gradients too, if the others use what it sent them.
             if batch.scale or lane.communicator.sequence_number:
                 reached = set(nodes_behind([loss]))
@@ -141,12 +149,14 @@ class LaneStep:
         with autocast_off():
             return backward(torch.ones_like(loss))[0]
 
-    def _forward(self, lane: Lane, tensors: list[Tensor], i: int) -> tuple[Tensor, Any]:
+    def _forward(
+        self, lane: Lane, fn: Callable[..., Any], tensors: list[Tensor], i: int
+    ) -> tuple[Tensor, Any]:
         """Micro-batch i's loss, not yet scaled, and its aux, with `tensors` as the parameters."""
         params, batch = self._params, self.batches[i]
         tree = params.build(lane.index, tensors)
         lane.differentiate(tensors, params.tensors[lane.index])
-        result = lane.invoke(self._fn, tree, self._shards[i], *self._rest)
+        result = lane.invoke(fn, tree, self._shards[i], *self._rest)
         lane.rows_done += batch.rows
         loss, aux = split_result(result, self._has_aux)
         self.last_loss = loss if batch.scale else zeros_with_no_gradient([loss])[0]

@@ -17,6 +17,7 @@ from fpar._comm.moves import LocalMoves
 from fpar._devices import streams
 from fpar._devices.discovery import Streams
 from fpar._lanes.call import Call
+from fpar._lanes.compiled import compiler_for_call
 from fpar._lanes.lane import Lane
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
@@ -51,6 +52,7 @@ class Step:
     micro_batch: int | None
     materialize: bool
     streams: Streams | None
+    compile: bool
     replica_check: ReplicaCheck = dataclasses.field(default_factory=ReplicaCheck)
 
     def run(
@@ -138,7 +140,7 @@ class Step:
         self, call: Call, params: Parameters, steps: dict[int, LaneStep], reducer: Reducer | None
     ) -> dict[int, Any]:
         """Run forward and backward in every lane, and return each lane's aux."""
-        leaves = {}
+        leaves, compiler = {}, compiler_for_call(self.compile and reducer is not None)
         # The leaves are not made in the lanes, where every small op would hand over the GIL.
         for i, place in call.backend.places.items() if reducer else ():
             with streams.on(place):
@@ -149,7 +151,7 @@ class Step:
             if reducer is None:
                 step.run_differentiable(lane)
             else:
-                step.run_detached(lane, leaves[lane.index], reducer)
+                step.run_detached(lane, leaves[lane.index], reducer, compiler)
             if step.piece_grads and self.materialize:
                 pieces = params.tensors[lane.index][params.replicas :]
                 step.piece_grads = _materialized(step.piece_grads, pieces, None)

@@ -9,6 +9,7 @@ import fpar
 from tests.helpers import randn, same
 
 
+@pytest.mark.eager_only  # The checker has no option to compile.
 def test_batch_norm_is_found_and_its_statistics_are_left_alone(lanes):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).double()
     before = copy.deepcopy(model.state_dict())

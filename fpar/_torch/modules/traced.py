@@ -12,8 +12,9 @@ import torch
 from torch import fx, nn
 from torch.nn.utils import stateless
 
+from fpar._torch.graph_writes import written
 from fpar._torch.here import RunningLane
-from fpar._torch.modules import intercept
+from fpar._torch.modules import intercept, traced_changes
 
 if TYPE_CHECKING:  # Importing the compiler takes seconds.
     from torch._dynamo.comptime import ComptimeContext
@@ -47,16 +48,21 @@ def call(
     in_lane: bool,
 ) -> Any:
     """Trace the Module. If it writes its tensors in a lane, a graph break leads to a replica."""
-    with stateless._reparametrize_module(module, given, tie_weights, strict):
-        if not in_lane:
+    if not in_lane:
+        with stateless._reparametrize_module(module, given, tie_weights, strict):
             return module(*args, **kwargs)
-        tensors = [*module.parameters(), *module.buffers()]  # noqa: F841 (`_nodes` reads it)
-        from torch._dynamo.comptime import comptime
+    from torch._dynamo.comptime import comptime
 
+    comptime(traced_changes.before_swap)
+    with stateless._reparametrize_module(module, given, tie_weights, strict):
+        tensors = [*module.parameters(), *module.buffers()]  # noqa: F841 (`_nodes` reads it)
         comptime(_note_versions)
+        comptime(traced_changes.before_forward)
         result = module(*args, **kwargs)
         comptime(_break_if_written)
-        return result
+        comptime(traced_changes.after_forward)
+    comptime(traced_changes.after_restoring)
+    return result
 
 
 def _nodes(context: ComptimeContext) -> set[fx.Node]:
@@ -82,11 +88,12 @@ def _version(node: fx.Node) -> int:
 
 def _note_versions(context: ComptimeContext) -> None:
     for node in _nodes(context):
-        node.meta["fpar_version"] = _version(node)
+        node.meta["fpar_version"] = _version(node), len(context.graph().nodes)
 
 
 def _break_if_written(context: ComptimeContext) -> None:
-    for node in _nodes(context):
-        data = (n for n in node.users if getattr(n.target, "__name__", "") == "_get_data_attr")
-        if _version(node) != node.meta.pop("fpar_version", 0) or any(map(_version, data)):
-            context.graph_break("fpar gives each lane its own copy of a tensor that it writes")
+    before = {node: node.meta.pop("fpar_version", (0, 0)) for node in _nodes(context)}
+    start = max((count for _, count in before.values()), default=0)
+    changed = any(_version(node) != version for node, (version, _) in before.items())
+    if changed or written(before, list(context.graph().nodes)[start:]):
+        context.graph_break("fpar gives each lane its own copy of a tensor that it writes")

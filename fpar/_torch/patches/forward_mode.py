@@ -14,11 +14,12 @@ import torch
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
+from fpar._torch.compiling import never_compiled
 from fpar._torch.here import here
 
 _enter, _exit = forward_ad.enter_dual_level, forward_ad.exit_dual_level
 _enter_jvp, _exit_jvp = eager_transforms.enter_jvp_nesting, eager_transforms.exit_jvp_nesting
-_lock = threading.RLock()
+lock = threading.RLock()  # Held while the level is opened or closed.
 _extra_users = 0  # The users of the open level, not counting the one that opened it.
 _shared = False  # Whether a lane has used the level since it was opened.
 # Whether this thread or lane has entered the level itself.
@@ -38,7 +39,7 @@ def install() -> None:
 
 def _acquire() -> int:
     global _extra_users, _shared
-    with _lock:
+    with lock:
         _shared = _shared or here.lane is not None
         if _shared and forward_ad._current_level >= 0:
             _extra_users += 1
@@ -48,7 +49,7 @@ def _acquire() -> int:
 
 def _release(level: int | None = None) -> None:
     global _extra_users, _shared
-    with _lock:
+    with lock:
         if _extra_users:
             _extra_users -= 1
         else:
@@ -56,6 +57,7 @@ def _release(level: int | None = None) -> None:
             _shared = False
 
 
+@never_compiled
 def enter_dual_level() -> int:
     if torch.compiler.is_dynamo_compiling():  # Dynamo can trace torch's function, but not a lock.
         return torch._dynamo.dont_skip_tracing(_enter)()
@@ -65,6 +67,7 @@ def enter_dual_level() -> int:
     return level
 
 
+@never_compiled
 def exit_dual_level(*, level: int | None = None) -> None:
     if torch.compiler.is_dynamo_compiling():
         return torch._dynamo.dont_skip_tracing(_exit)(level=level)
@@ -72,6 +75,7 @@ def exit_dual_level(*, level: int | None = None) -> None:
     _inside.set(False)
 
 
+@never_compiled
 def enter_jvp_nesting() -> int:
     """Take a reference to the level at the start of a `jvp`.
 
@@ -84,6 +88,7 @@ def enter_jvp_nesting() -> int:
     return _enter_jvp()
 
 
+@never_compiled
 def exit_jvp_nesting() -> None:
     # There is no entry if the patch was installed during this `jvp`, by a first map inside it.
     *outer, holds = _holding.get() or (False,)

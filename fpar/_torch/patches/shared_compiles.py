@@ -13,7 +13,8 @@ import contextlib
 import functools
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch._C._dynamo import eval_frame
 
@@ -23,6 +24,7 @@ from fpar._torch.random_seeds import current
 if TYPE_CHECKING:
     from torch._dynamo.types import CacheEntry, ConvertFrameReturn, DynamoFrameType, GuardedCode
 
+F = TypeVar("F", bound=Callable[..., Any])
 _Key = tuple[int, int, int | None]  # The ids of the code and the back end, and the cache region.
 
 # Dynamo adds a result to its cache only after it has released the lock. Until then, the result can
@@ -69,12 +71,18 @@ def _patch_cache_miss() -> None:
                 _not_yet_cached[_key(self, frame)] = result
             return result
 
-    # To honour `disable(recursive=False)`, dynamo looks for the first frame outside its own file,
-    # so this function has to claim to be in that file. Its line numbers are past the end of the
-    # file, so that a traceback does not quote unrelated lines.
-    file = sys.modules[CatchErrorsWrapper.__module__].__file__ or ""
-    on_cache_miss.__code__ = on_cache_miss.__code__.replace(co_filename=file, co_firstlineno=10**5)
-    CatchErrorsWrapper.__call__ = on_cache_miss  # type: ignore[method-assign]
+    CatchErrorsWrapper.__call__ = as_part_of_dynamo(on_cache_miss)  # type: ignore[method-assign]
+
+
+def as_part_of_dynamo(function: F) -> F:
+    """Make a function through which Dynamo compiles a frame claim to be in Dynamo's own file.
+
+    To honour `disable(recursive=False)`, Dynamo looks for the first frame outside that file. The
+    line numbers are past the end of the file, so that a traceback does not quote unrelated lines.
+    """
+    file = sys.modules["torch._dynamo.convert_frame"].__file__ or ""
+    function.__code__ = function.__code__.replace(co_filename=file, co_firstlineno=10**5)
+    return function
 
 
 def _patch_fullgraph_switch() -> None:

@@ -1,0 +1,39 @@
+"""Decide whether a call's lanes run compiled code, and show that code in traces."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from fpar._lanes.lane import current_lane
+from fpar._spans import span
+from fpar._torch.context import has_dispatch_mode
+from fpar._torch.engine import only_reverse_mode
+
+if TYPE_CHECKING:
+    from fpar._torch.compiler.capture import Compiler
+
+
+def check_compile(compile: object, caller: str) -> None:
+    if not isinstance(compile, bool):
+        raise TypeError(f"{caller}: compile is {compile!r:.60}. Use True or False.")
+
+
+def compiler_for_call(compile: bool) -> Compiler | None:
+    """The compiler, or None if the lanes of a call from this thread must run eagerly.
+
+    A transform or a dispatch mode around the call has to see every op.
+    """
+    return _compiler() if compile and only_reverse_mode() and not has_dispatch_mode() else None
+
+
+@functools.cache
+def _compiler() -> Compiler:
+    from fpar._torch.compiler.capture import Compiler
+
+    return Compiler(_span)
+
+
+def _span(name: str) -> AbstractContextManager[None]:
+    return span("compiled", name, current_lane())

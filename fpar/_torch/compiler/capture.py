@@ -1,0 +1,152 @@
+"""Run a function under Dynamo, which captures what it can as graphs and runs the rest eagerly."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn
+
+from fpar._torch.compiler.graphs import CompiledGraph
+from fpar._torch.compiler.limits import Unsupported, check_derivatives, check_effects
+from fpar._torch.compiler.loss import LossGraph, call_loss, find_mark, scale_tensor
+from fpar._torch.engine import only_reverse_mode
+from fpar._torch.here import here
+from fpar._torch.patches import forward_mode, shared_compiles
+
+# Returns a context to hold open while compiled code runs, given that code's name.
+Observer = Callable[[str], AbstractContextManager[object]]
+
+_DYNAMO_OPTIONS = {
+    "skip_nnmodule_hook_guards": False,  # Otherwise a hook that is added later would never run.
+    "suppress_errors": False,
+    "recompile_limit": 16,  # Training and evaluation each take several, for the shards' sizes.
+}
+_log = logging.getLogger("fpar")
+
+
+class Compiler:
+    """Calls functions in a lane, compiled where that is possible."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._dynamo: Any = torch._dynamo.optimize(self._compile_graph)
+        if callback := getattr(self._dynamo, "callback", None):  # Or the user has disabled Dynamo.
+            self._convert = callback._torchdynamo_orig_backend
+            callback._torchdynamo_orig_backend = self._frame_converter()
+        shared_compiles.install_if_imported()
+        self._entries: weakref.WeakKeyDictionary[object, dict[object, Callable[..., Any]]] = (
+            weakref.WeakKeyDictionary()
+        )
+        # The code that could not be compiled, by id, because copies of one code object are equal.
+        self._failed: dict[int, types.CodeType] = {}
+        self._names: dict[int, str] = {}  # The user's function for each entry, by its code's id.
+        self._name = ""  # That of the function being compiled.
+        self._notices: set[str] = set()
+
+    def call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Return `fn(*args)`."""
+        return self._enter(_call, fn, args)
+
+    def call_loss(self, scale: float, fn: Callable[..., Any], *args: Any) -> Any:
+        """Return `fn(*args)`, for the one backward that `loss.call_loss` describes."""
+        return self._enter(call_loss, fn, args, scale_tensor(scale))
+
+    def _enter(self, frame: Any, fn: Callable[..., Any], *args: Any) -> Any:
+        """Call the frame under Dynamo.
+
+        Dynamo keeps its graphs on the frame's code, and only a few for each. So every function of
+        the user's gets its own copy of that code.
+        """
+        entries = self._entries.setdefault(source := _source_of(fn), {})
+        if frame not in entries:
+            entry = types.FunctionType(frame.__code__.replace(), frame.__globals__)
+            self._names[id(entry.__code__)] = getattr(source, "co_name", type(fn).__name__)
+            entries.setdefault(frame, self._dynamo(entry))
+        try:
+            return entries[frame](fn, *args)
+        except Exception:
+            self._failed.clear()  # The compiler may have failed only on the user's own mistake.
+            raise
+
+    def _frame_converter(self) -> Callable[..., ConvertFrameReturn]:
+        """Return Dynamo's function for compiling a frame, with fpar's options and fallbacks."""
+
+        @functools.wraps(self._convert)
+        def convert(frame: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
+            code = frame.f_code
+            # Tracing opens the process's one level of forward mode, so no lane may be using that.
+            with forward_mode.lock:
+                if id(code) in self._failed or not only_reverse_mode():
+                    return _run_eagerly()
+                try:
+                    self._name, here.capturing = self._names.get(id(code), _plain_name(code)), True
+                    with torch._dynamo.config.patch(_DYNAMO_OPTIONS):
+                        return self._convert(frame, *args, **kwargs)
+                except Exception as error:
+                    return self._give_up(code, getattr(error, "inner_exception", error))
+                finally:
+                    here.capturing = False
+
+        return shared_compiles.as_part_of_dynamo(convert)
+
+    def _give_up(self, code: types.CodeType, error: Exception) -> ConvertFrameReturn:
+        if isinstance(error, Unsupported):
+            return ConvertFrameReturn()  # The functions that the frame calls may still compile.
+        self._failed[id(code)] = code
+        reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        self._say(f"{self._name} runs eagerly, as it did not compile: {reason:.300}")
+        return _run_eagerly()
+
+    def _compile_graph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """The back end that Dynamo calls with each graph."""
+        mark, marker = find_mark(graph), functools.partial(self._observer, self._name)
+        if mark is not None and mark.all_input_nodes[0].op == "placeholder":
+            return graph.forward  # The loss was computed before a graph break.
+        check_effects(graph, inputs)
+        if mark is None:
+            check_derivatives(graph)
+        self._say("compiling, which may take minutes. Later runs use torch's cache on disk.")
+        code = LossGraph(graph, inputs, mark) if mark else CompiledGraph(graph, inputs, marker)
+
+        def run(*inputs: Any) -> Any:
+            with marker():
+                return code(*inputs)
+
+        return run
+
+    def _say(self, notice: str) -> None:
+        if notice not in self._notices:
+            self._notices.add(notice)
+            _log.warning("fpar: %s", notice)
+
+
+def _call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    return fn(*args)
+
+
+def _run_eagerly() -> ConvertFrameReturn:
+    """Return the result that makes Dynamo leave a frame and its callees alone, this once."""
+    skip = _FrameAction.SKIP
+    return ConvertFrameReturn(_FrameExecStrategy(skip, skip), apply_to_code=False)
+
+
+def _source_of(fn: Any) -> object:
+    """Return what identifies a function across calls, even if it is a new closure in each."""
+    while isinstance(fn := inspect.unwrap(fn), functools.partial):
+        fn = fn.func
+    return getattr(fn, "__code__", type(fn))
+
+
+def _plain_name(code: types.CodeType) -> str:
+    return code.co_name.removeprefix("torch_dynamo_resume_in_")

@@ -1,0 +1,54 @@
+"""Turn a graph into machine code with Inductor. The options apply to that compilation alone."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fpar._torch.compiler.dropout import DECOMPOSITIONS
+
+Code = Callable[..., Sequence[Any]]  # From a graph's inputs to its outputs.
+
+_AUTOGRAD_OPTIONS = {
+    "backward_pass_autocast": "off",  # As in an eager step.
+    "donated_buffer": False,  # Donating saved tensors would rule out `retain_graph`.
+    "force_non_lazy_backward_lowering": True,  # Fail while it is still possible to run eagerly.
+}
+_CPU_OPTIONS = {
+    "cpp_wrapper": True,  # This releases the GIL around the whole graph.
+    "layout_optimization": False,  # Channels-last convolutions halved the speed of a small CNN.
+}
+
+
+def generate(graph: fx.GraphModule, inputs: Sequence[Any]) -> Code:
+    """Return code that computes the graph, and that autograd can differentiate once."""
+    from torch._inductor import compile_fx, decomposition
+
+    # Random ops stay calls of torch's own kernels, so that they draw from the lane's generators.
+    options: dict[str, Any] = {"fallback_random": True}
+    if all(x.is_cpu for x in inputs if isinstance(x, Tensor)):
+        options |= {**_CPU_OPTIONS, "cpp.threads": torch.get_num_threads()}
+    # The cache on disk refuses graphs that call functions it does not know. And its key leaves out
+    # the decompositions, so the version of this folder has to be among the options.
+    options["unsafe_marked_cacheable_functions"] = {
+        **torch._inductor.config.unsafe_marked_cacheable_functions,
+        "fpar._torch.compiler.loss.gradients": _version(),
+    }
+    table = {**decomposition.decompositions, **DECOMPOSITIONS}
+    with torch._functorch.config.patch(_AUTOGRAD_OPTIONS):
+        code: Any = compile_fx.compile_fx(
+            graph, inputs, config_patches=options, decompositions=table
+        )
+    return code
+
+
+@functools.cache
+def _version() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

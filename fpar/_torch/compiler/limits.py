@@ -1,0 +1,56 @@
+"""Recognise the graphs that could give a wrong answer in a lane if they were compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fpar._torch import transforms
+from fpar._torch.copy_on_write import plain_classes
+from fpar._torch.graph_writes import example, share_storage, written
+
+
+class Unsupported(Exception):
+    """The graph has to run eagerly."""
+
+
+def written_positions(graph: fx.GraphModule) -> list[int]:
+    """Return the positions of the inputs that the graph writes to."""
+    inputs = [node for node in graph.graph.nodes if node.op == "placeholder"]
+    found = written(inputs, graph.graph.nodes)
+    has_new_version = lambda x: isinstance(x, Tensor) and transforms.versions([x])[0] > 0
+    return [i for i, node in enumerate(inputs) if node in found or has_new_version(example(node))]
+
+
+def check_effects(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Raise if the graph changes something that lanes share, or that autograd follows."""
+    for tensor in map(inputs.__getitem__, written_positions(graph)):
+        if type(tensor) in plain_classes:
+            raise Unsupported("compiled code would write to a shared weight without copying it")
+        if tensor.requires_grad:
+            raise Unsupported("the write would be missing from the tensor's history")
+    if "_enter_dual_level" in _ops(graph):
+        raise Unsupported("lanes have to share the one level of forward mode")
+
+
+def check_derivatives(graph: fx.GraphModule) -> None:
+    """Raise unless `CompiledGraph` can give every derivative of the graph's outputs."""
+    if "autograd_function_apply" in _ops(graph):
+        raise Unsupported("Dynamo's copy of an autograd.Function has no second derivative")
+    *nodes, end = graph.graph.nodes
+    ends = {*end.all_input_nodes, *(node for node in nodes if node.op == "placeholder")}
+    tracked = {n: x for n in ends if isinstance(x := example(n), Tensor) and x.requires_grad}
+    for output in tracked.keys() & end.all_input_nodes:
+        others = (tensor for node, tensor in tracked.items() if node is not output)
+        if any(share_storage(tracked[output], other) for other in others):
+            raise Unsupported("a later write to an output would be missing from its alias's history")
+
+
+def _ops(graph: torch.nn.Module) -> Iterator[str]:
+    """Yield the name of each function that the graph and its subgraphs call."""
+    for part in graph.modules():
+        if isinstance(part, fx.GraphModule):
+            yield from (getattr(node.target, "__name__", "") for node in part.graph.nodes)

@@ -1,0 +1,47 @@
+"""Find the inputs that a graph from Dynamo writes to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, fx
+
+_IN_PLACE = re.compile(r".*[^_]_|setitem|__(i\w+|setitem)__")
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def example(node: fx.Node) -> object:
+    """Return the fake value with which Dynamo traced the node."""
+    return node.meta.get("example_value")
+
+
+def written(inputs: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """Return those of the inputs whose memory one of the nodes writes to.
+
+    This goes by the ops' names, because some writes leave the version counter as it is. Among them
+    are writes through `.data`, and the `_foreach` ops on fake tensors.
+    """
+    targets = [x for node in nodes for x in map(example, _targets(node)) if isinstance(x, Tensor)]
+    return {
+        node
+        for node in inputs
+        if isinstance(tensor := example(node), Tensor)
+        and any(target is tensor or share_storage(target, tensor) for target in targets)
+    }
+
+
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    return a.layout == b.layout == torch.strided and _is_alias_of(a, b)
+
+
+def _targets(node: fx.Node) -> Iterator[fx.Node]:
+    """Yield the arguments that the node writes to."""
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    found: list[object] = [node.kwargs.get("out")]
+    if node.op.startswith("call") and _IN_PLACE.fullmatch(name) and name != "requires_grad_":
+        found += node.args[:1]
+    for each in found:
+        parts = each if isinstance(each, (list, tuple)) else [each]
+        yield from (part for part in parts if isinstance(part, fx.Node))
