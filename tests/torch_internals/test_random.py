@@ -367,3 +367,10 @@ def test_lanes_share_only_code_whose_guards_and_backend_match():
     negated = torch.compile(scale, backend=negating_backend, dynamic=False)
     calls = [(negated, 2), (plain, 2), (negated, 3)]
     assert in_lanes(lambda i: calls[i][0](torch.ones(1), calls[i][1]).item()) == [-2, 2, -3]
+
+
+@pytest.mark.slow
+def test_higher_order_ops_pass_the_key_of_the_lanes_generators():
+    branch = lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+    x = torch.tensor([[1.0, 2.0], [-3.0, 1.0], [0.0, 1.0]])
+    assert_close(fpar.pmap(branch, devices=["cpu"] * 3)(x), torch.stack([branch(row) for row in x]))

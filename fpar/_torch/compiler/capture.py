@@ -18,7 +18,12 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo.types import ConvertFrameReturn
 
 from fpar._torch.compiler.graphs import CompiledGraph
-from fpar._torch.compiler.limits import Unsupported, check_derivatives, check_effects
+from fpar._torch.compiler.limits import (
+    Unsupported,
+    check_derivatives,
+    check_effects,
+    has_checkpoint,
+)
 from fpar._torch.compiler.loss import LossGraph, call_loss, find_mark, scale_tensor
 from fpar._torch.engine import only_reverse_mode
 from fpar._torch.here import here
@@ -113,6 +118,8 @@ class Compiler:
         mark, marker = find_mark(graph), functools.partial(self._observer, self._name)
         if mark is not None and mark.all_input_nodes[0].op == "placeholder":
             return graph.forward  # The loss was computed before a graph break.
+        if has_checkpoint(graph):  # Only a backward that is compiled separately recomputes.
+            mark = None
         check_effects(graph, inputs)
         if mark is None:
             check_derivatives(graph)

@@ -59,12 +59,13 @@ def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
     return x * mask * (1 / (1 - p)), mask
 
 
-def _bernoulli_(x: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Any:
-    return x.copy_(_mask(x, p)) if generator is None and _applies(x, p) else NotImplemented
-
-
 def _bernoulli(x: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Any:
-    return _bernoulli_(torch.empty_like(x), p, generator=generator)
+    return _mask(x, p).to(x.dtype) if generator is None and _applies(x, p) else NotImplemented
+
+
+def _bernoulli_(x: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Any:
+    draws = _bernoulli(x, p, generator=generator)
+    return draws if draws is NotImplemented else x.copy_(draws)
 
 
 # Every kind of dropout comes down to one of these ops. `NotImplemented` leaves an op to torch.

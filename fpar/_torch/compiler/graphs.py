@@ -1,9 +1,9 @@
 """Make a compiled graph as differentiable as the eager code that it replaces.
 
-Inductor's backward is right only for a plain first derivative, and it takes an unused output to
-have a gradient of zeros. So each run of a graph becomes an autograd node of fpar's. That node uses
-the compiled backward where it can, and otherwise runs the graph again eagerly and differentiates
-that.
+Inductor's backward is right only for a plain first derivative. It overwrites the saved tensors, so
+it can run only once, and it takes an unused output to have a gradient of zeros. So each run of a
+graph becomes an autograd node of fpar's. That node uses the compiled backward where it can, and
+otherwise runs the graph again eagerly and differentiates that.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fpar._torch import transforms
 from fpar._torch.compiler import inductor
 from fpar._torch.compiler.dropout import DECOMPOSITIONS
-from fpar._torch.compiler.limits import written_positions
+from fpar._torch.compiler.limits import CHECKPOINT, written_positions
 from fpar._torch.engine import NestableRule, gradients, keeps_graph, only_reverse_mode
 from fpar._torch.graph import link
 from fpar._torch.graph_writes import example
@@ -46,7 +46,7 @@ class CompiledGraph:
         self.marker, self.may_draw = marker, True
         self.written = written_positions(graph)
         self.devices = {x.device for x in map(example, graph.graph.nodes) if isinstance(x, Tensor)}
-        self.eager = _copy(graph)  # Inductor changes the graph that it is given.
+        self.eager = _eager_copy(graph)  # Inductor changes the graph that it is given.
         self._code = inductor.generate(graph, inputs)
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -101,7 +101,7 @@ class _Run(NestableRule):
         if not used:
             return [None] * len(self._leaves)
         grads = None
-        if only_reverse_mode() and not torch.is_grad_enabled():
+        if only_reverse_mode() and not (torch.is_grad_enabled() or keeps_graph()):
             grads = self._compiled_backward(used)
         if grads is None:
             grads = self._eager_backward(used)
@@ -113,22 +113,27 @@ class _Run(NestableRule):
         """Return the gradients, or None if the zeros for unused outputs may have spoilt them."""
         outputs = tuple([self._outputs[i] for i in used])
         with self._graph.marker():
-            grads = gradients(outputs, tuple(used.values()), self._leaves, keeps_graph())
+            grads = gradients(outputs, tuple(used.values()), self._leaves, retain=False)
         if len(used) == len(self._outputs):
             return grads
         # A zero times an infinite derivative is NaN. A gradient of nothing but zeros may belong to
         # an input that only unused outputs depend on, and should then be None.
         present = [grad for grad in grads if grad is not None]
-        if all(grad.is_floating_point() and grad.layout == torch.strided for grad in present):
-            if not present or bool((largest_of_each(present) > 0).all()):
-                return grads
-        return None
+        if not all(grad.is_floating_point() and grad.layout == torch.strided for grad in present):
+            return None
+        return grads if not present or bool((largest_of_each(present) > 0).all()) else None
 
     def _eager_backward(self, used: dict[int, Tensor]) -> Sequence[Tensor | None]:
         if self._current_versions() != self._versions:
             raise RuntimeError(
                 "compile=True: this backward has to run compiled code again eagerly, but one of "
                 "its inputs has been modified in place. Modify a clone, or leave out compile=True."
+            )
+        if self._graph.may_draw and not inductor.keeps_order_of_draws():
+            raise RuntimeError(
+                "compile=True: this backward has to run compiled code again eagerly, but this "
+                "version of torch cannot repeat its random draws. Upgrade torch, or leave out "
+                "compile=True."
             )
         before = apply_settings(self._settings)
         try:
@@ -176,7 +181,15 @@ def _requires_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _copy(graph: fx.GraphModule) -> fx.GraphModule:
+def _eager_copy(graph: fx.GraphModule) -> fx.GraphModule:
+    """Copy the graph without its checkpoints, which would recompute with torch's own dropout."""
     nodes = fx.Graph()
     nodes.output(nodes.graph_copy(graph.graph, {}))
-    return fx.GraphModule(graph, nodes)
+    for node in nodes.nodes:
+        if getattr(node.target, "__name__", "") == CHECKPOINT:
+            node.op, node.target, node.kwargs = "call_method", "forward", {}
+    copy = fx.GraphModule(graph, nodes)
+    for name, part in list(copy.named_children()):
+        if isinstance(part, fx.GraphModule):
+            copy.add_module(name, _eager_copy(part))
+    return copy

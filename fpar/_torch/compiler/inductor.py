@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fpar._torch.compiler.dropout import DECOMPOSITIONS
 
@@ -17,7 +19,6 @@ Code = Callable[..., Sequence[Any]]  # From a graph's inputs to its outputs.
 
 _AUTOGRAD_OPTIONS = {
     "backward_pass_autocast": "off",  # As in an eager step.
-    "donated_buffer": False,  # Donating saved tensors would rule out `retain_graph`.
     "force_non_lazy_backward_lowering": True,  # Fail while it is still possible to run eagerly.
 }
 _CPU_OPTIONS = {
@@ -31,7 +32,7 @@ def generate(graph: fx.GraphModule, inputs: Sequence[Any]) -> Code:
     from torch._inductor import compile_fx, decomposition
 
     # Random ops stay calls of torch's own kernels, so that they draw from the lane's generators.
-    options: dict[str, Any] = {"fallback_random": True}
+    options: dict[str, Any] = {"fallback_random": True, "joint_custom_post_pass": _SaveDraws()}
     if all(x.is_cpu for x in inputs if isinstance(x, Tensor)):
         options |= {**_CPU_OPTIONS, "cpp.threads": torch.get_num_threads()}
     # The cache on disk refuses graphs that call functions it does not know. And its key leaves out
@@ -46,6 +47,29 @@ def generate(graph: fx.GraphModule, inputs: Sequence[Any]) -> Code:
             graph, inputs, config_patches=options, decompositions=table
         )
     return code
+
+
+def keeps_order_of_draws() -> bool:
+    """Return whether compiled code runs random ops in the order of the graph."""
+    from torch._inductor.fx_passes import post_grad
+
+    return hasattr(post_grad, "_chain_random_ops_for_ordering")
+
+
+class _SaveDraws(CustomGraphPass):
+    """Makes a checkpoint save what it drew, which for dropout on the CPU is just the key.
+
+    To draw again, backward would set the state of a generator that other lanes may be using.
+    """
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            is_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if is_draw and "recompute" in node.meta:
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    def uuid(self) -> str:
+        return _version()
 
 
 @functools.cache

@@ -12,6 +12,8 @@ from fpar._torch import transforms
 from fpar._torch.copy_on_write import plain_classes
 from fpar._torch.graph_writes import example, share_storage, written
 
+CHECKPOINT = "tag_activation_checkpoint"  # The op that stands for `checkpoint` in a graph.
+
 
 class Unsupported(Exception):
     """The graph has to run eagerly."""
@@ -46,7 +48,11 @@ def check_derivatives(graph: fx.GraphModule) -> None:
     for output in tracked.keys() & end.all_input_nodes:
         others = (tensor for node, tensor in tracked.items() if node is not output)
         if any(share_storage(tracked[output], other) for other in others):
-            raise Unsupported("a later write to an output would be missing from its alias's history")
+            raise Unsupported("a write to an output would be missing from its alias's history")
+
+
+def has_checkpoint(graph: fx.GraphModule) -> bool:
+    return CHECKPOINT in _ops(graph)
 
 
 def _ops(graph: torch.nn.Module) -> Iterator[str]:

@@ -39,6 +39,10 @@ def install() -> None:
     key = torch._C._dispatch_key_name(KEY)
     if not torch._C._dispatch_has_backend_fallback(KEY):
         everything.fallback(torch.library.fallthrough_kernel, key)
+        # Ops such as `torch.cond` are dispatched in Python, which does not know of that fallback.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(KEY)
+        for higher_order_op in list(torch._ops._higher_order_ops.values()):
+            higher_order_op.fallthrough(KEY)
     for op in _random_ops():
         if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
             aten.impl(op, _kernel(op), key, with_keyset=True)

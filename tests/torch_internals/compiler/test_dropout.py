@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fpar
 from fpar._torch.compiler.dropout import random_bits
-from tests.compiling import without_inductor
+from tests.compiling import failures, fresh_compiler, without_inductor
 from tests.helpers import CPUS, randn, same
 
 pytestmark = pytest.mark.slow
@@ -22,13 +22,10 @@ KEYS = [(0, 0), (1, 0), (0, 1), (-1, -1), (123456789, -987654321), (123456789, -
 
 
 @pytest.fixture(params=["quick", pytest.param("inductor", marks=pytest.mark.inductor)])
-def compiler(request):
-    if request.param == "quick":
-        with without_inductor():
-            yield
-    else:
-        torch.compiler.reset()
+def compiler(request, caplog):
+    with without_inductor() if request.param == "quick" else fresh_compiler():
         yield
+    assert not failures(caplog)
 
 
 def bits(key, start=0, count=1 << 18):
@@ -106,6 +103,7 @@ DROPOUTS = {
     "channels": lambda x: F.dropout1d(x[..., None])[..., 0],
     "attention": attend,
     "checkpoint": lambda x: checkpoint(F.dropout, x, use_reentrant=False),
+    "nested checkpoints": lambda x: checkpoint(DROPOUTS["checkpoint"], x, use_reentrant=False),
     "with another draw": lambda x: F.dropout(x * torch.rand_like(x)),
 }
 
@@ -116,8 +114,8 @@ def test_every_backward_uses_the_mask_of_its_forward(compiler, kind):
     w, x, dropout = randn(37, requires_grad=True), randn(30, 37), DROPOUTS[kind]
     fn = lambda w, x: dropout(x * w)
     y = fpar.data_parallel(fn, w, x, CPUS, compile=True)
-    for create_graph in False, True:
-        grads = torch.autograd.grad(y.sum(), w, retain_graph=True, create_graph=create_graph)
+    for create_graph in True, False:
+        grads = torch.autograd.grad(y.sum(), w, create_graph=create_graph)
         same(grads[0], y.sum(0) / w)
 
     def loss(w, x):

@@ -69,7 +69,8 @@ def test_first_second_repeated_and_batched_derivatives(graphs, fn):
         first = [torch.autograd.grad(y, w, c, retain_graph=True) for c in cotangents]
         batched = torch.autograd.grad(y, w, cotangents, retain_graph=True, is_grads_batched=True)
         (g,) = torch.autograd.grad(y.square().sum(), w, create_graph=True)
-        return y, first, batched, torch.autograd.grad(g.square().sum(), w)
+        second = torch.autograd.grad(g.square().sum(), w, retain_graph=True)
+        return y, first, batched, second, torch.autograd.grad(y, w, cotangents[0])
 
     same(derivatives(fpar.data_parallel(fn, w, x, CPUS, compile=True)), derivatives(fn(w, x)))
     loss = lambda w, x: fn(w, x).mean()
@@ -219,3 +220,15 @@ def test_without_a_cpp_compiler_the_step_runs_eagerly(monkeypatch, tmp_path):
     """)
     assert printed.count("compiling, which may take") == printed.count("runs eagerly") == 1
     assert printed.count("(tensor(3.), tensor(6.))") == 2
+
+
+def test_a_checkpoint_in_a_loss_still_recomputes(graphs):
+    w, x = randn(2, 50), randn(9, 2)
+    block = lambda w, x: (x @ w).tanh() @ w.T
+    loss = lambda w, x: checkpoint(block, w, x, use_reentrant=False).sin().mean()
+    step = fpar.grad_and_value(loss, devices=["cpu"], compile=True)
+    same(step(w, x), grad_and_value(lambda w: block(w, x).sin().mean())(w))
+    with torch.profiler.profile() as profile:
+        step(w, x)
+    assert [event.name for event in profile.events()].count("aten::tanh") == 2
+    assert graphs

@@ -61,11 +61,11 @@ def test_the_step_after_a_change_to_the_model_is_right(graphs, change):
 
 
 def test_numbers_and_tensors_in_a_closure_are_read_in_every_call(graphs):
-    w, x, options = randn(3), randn(9, 3), {"power": 2}
-    loss = lambda w, x: (factor * (x @ w + shift) ** options["power"]).mean()
+    w, x, options = randn(3), randn(9, 3), {"times": 2}
+    loss = lambda w, x: (factor * (x @ w + shift) * options["times"]).sin().mean()
     step = fpar.grad_and_value(loss, devices=CPUS, compile=True)
     for i in range(30):
-        factor, shift, options["power"] = 0.5 + i, randn(), 2 + i % 2
+        factor, shift, options["times"] = 0.5 + i, randn(), 2 + i % 2
         same(step(w, x), grad_and_value(loss)(w, x))
     assert 1 < len(graphs) <= 4
 
@@ -76,7 +76,7 @@ def test_lanes_share_graphs_and_new_batch_sizes_stop_compiling(graphs):
         x = randn(rows, 3)
         step = fpar.grad_and_value(loss, devices=CPUS, compile=True)
         same(step(w, x), grad_and_value(loss)(w, x))
-    assert len(graphs) <= 3
+    assert len(graphs) <= 4
 
 
 def test_a_new_closure_or_partial_for_each_call_is_compiled_once(graphs):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.func import functional_call, grad, grad_and_value, vmap
 
 import fpar
+from tests.compiling import failures, fresh_compiler
 from tests.helpers import CPUS, Batch, randn, same
 
 pytestmark = [pytest.mark.inductor, pytest.mark.timeout(600)]
@@ -16,10 +17,10 @@ pytestmark = [pytest.mark.inductor, pytest.mark.timeout(600)]
 
 @pytest.fixture(autouse=True)
 def _compiled_something(caplog):
-    with fpar.trace() as trace:
+    with fresh_compiler(), fpar.trace() as trace:
         yield
     assert "Compiled: " in repr(trace)
-    assert not [r for r in caplog.get_records("call") if "runs eagerly" in r.getMessage()]
+    assert not failures(caplog)
 
 
 def test_weights_micro_batches_and_aux_on_uneven_shards():
