@@ -10,9 +10,10 @@ from benchmarks.results import Results
 
 INK = "#777f89"  # Equally legible on white and near-black pages.
 BARS = {
-    "fpar": ("fpar.grad_and_value", "#2f81f7"),
-    "ddp": ("DistributedDataParallel", "#d98a1f"),
-    "torch.func": ("torch.func.grad", "#9aa3ad"),
+    "compiled": ("fpar, compile=True", "#2f81f7"),
+    "fpar": ("fpar, eager", "#8fbcfa"),
+    "torch.compile": ("torch.compile", "#9aa3ad"),
+    "ddp": ("DDP", "#d98a1f"),
 }
 LABELS = {
     "tiny-mlp": "Tiny MLP",
@@ -35,10 +36,10 @@ def draw(results: Results, path: Path) -> None:
     if not names:
         raise SystemExit("No training results to draw: run `python -m benchmarks` first.")
     figure = Figure(figsize=(8.5, 3.6), layout="constrained")
-    axes, width = figure.subplots(), 0.28
-    for offset, (contender, (label, color)) in enumerate(BARS.items(), -1):
+    axes, width = figure.subplots(), 0.22
+    for offset, (contender, (label, color)) in enumerate(BARS.items()):
         speeds = {
-            index + offset * width: speed
+            index + (offset - (len(BARS) - 1) / 2) * width: speed
             for index, name in enumerate(names)
             if (speed := results.ratio("training", "default", name, "plain", contender))
         }
@@ -53,14 +54,14 @@ def draw(results: Results, path: Path) -> None:
         axes.bar(list(speeds), heights, width * 0.92, color=color, label=label)
         for x, speed in speeds.items():
             axes.vlines(x, speed.low, speed.high, INK, linewidth=1.2)
-            weight = "bold" if contender == "fpar" else "normal"
+            weight = "bold" if contender == "compiled" else "normal"
             # Inside the bar's foot, where neither a whisker nor the line at 1 can cross it.
-            axes.text(x, 0.03, f"{speed.median:.2f}", ha="center", size=8.5, c="k", weight=weight)
+            axes.text(x, 0.03, f"{speed.median:.2f}", ha="center", size=7.5, c="k", weight=weight)
     axes.axhline(1, color=INK, linestyle="--", linewidth=1, label="plain torch, all cores")
     axes.set_xticks(range(len(names)), [LABELS[name] for name in names])
     axes.set_yticks([])
     axes.set_ylabel("Training speed (higher is faster)")
     axes.tick_params(length=0, pad=6)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=10)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False, fontsize=10)
     figure.savefig(path, transparent=True, metadata={"Date": None})

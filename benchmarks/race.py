@@ -94,11 +94,11 @@ def race(
 ) -> dict[str, dict[str, Any]]:
     """Each contender's measurements, or why it was skipped or failed.
 
-    No further heat starts once `budget` seconds have passed.
+    No further heat starts once `budget` seconds have passed since the first, which may compile.
     """
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
     stopped: dict[str, dict[str, Any]] = {}
-    order, end = random.Random(0), time.monotonic() + budget
+    order, end = random.Random(0), math.inf
     for done in range(0, rounds, HEAT):
         running = {name: contenders[name] for name in contenders if name not in stopped}
         for name, outcome in heat(running, workload, min(HEAT, rounds - done), order).items():
@@ -109,6 +109,7 @@ def race(
             else:
                 print(f"{name} failed on {workload}: {outcome}", file=sys.stderr)
                 stopped[name] = {"failed": str(outcome).strip().splitlines()[-1]}
-        if time.monotonic() > end:
+        end = min(end, time.monotonic() + budget)
+        if time.monotonic() >= end:
             break
     return {name: stopped.get(name) or summarize(samples[name]) for name in contenders}

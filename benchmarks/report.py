@@ -12,7 +12,8 @@ LEGEND = """\
 Figures are medians over interleaved rounds, with quartiles in brackets. Speed is the time of the
 workload's first contender over this one's, round by round; ~ marks a ratio between separate runs.
 Peak is resident memory, summed over a contender's processes; growth is the part that its steps
-added. `gradient` is `fpar` without the optimizer, and `limit` is one lane's share alone on one
+added. `compiled` is `fpar` with `compile=True`, and `tuned` is `torch.compile` with fpar's options.
+`gradient` is `fpar` without the optimizer, and `limit` is one lane's share alone on one
 core, also without it. `limits` is `limit` on every core at once, in processes that never talk.
 `bare` is lanes with none of fpar's code. `bare-func` also copies the shards and uses torch's
 `functional_call`, and `bare-twice` besides waits for all lanes before backward. `micro` takes each

@@ -37,6 +37,9 @@ SECTIONS = {
             "ddp": entry("training.ddp", gloo=True),
             "jax": entry("pmap.training"),
             "fpar": entry("training.grad_and_value"),
+            "compiled": entry("training.grad_and_value", compile=True),
+            "torch.compile": entry("training.torch_compile"),
+            "tuned": entry("training.torch_compile", tuned=True),
             "after-plain": entry("training.after_plain"),
             "micro": entry("training.micro_batches"),
             "data_parallel": entry("training.data_parallel"),
@@ -51,7 +54,7 @@ SECTIONS = {
             **dict.fromkeys(["jax", "bare-func", "bare-twice"], MLPS),
             **dict.fromkeys(["after-plain", "micro"], ("cnn",)),
         },
-        raised=("plain", "ddp", "fpar"),
+        raised=("plain", "ddp", "fpar", "compiled"),
     ),
     "options": Section(
         "Gradient with other options",
@@ -69,6 +72,7 @@ SECTIONS = {
         {
             "plain": entry("calls.per_sample_plain"),
             "fpar": entry("calls.per_sample_lanes"),
+            "compiled": entry("calls.per_sample_lanes", compile=True),
             "limits": entry("calls.per_sample_limit", gloo=True),
         },
         raised=("plain", "fpar"),
@@ -79,6 +83,7 @@ SECTIONS = {
         {
             "plain": entry("calls.inference_plain"),
             "fpar": entry("calls.inference_lanes"),
+            "compiled": entry("calls.inference_lanes", compile=True),
             "limit": entry("calls.inference_limit"),
         },
         raised=("plain", "fpar"),

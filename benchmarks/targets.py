@@ -46,6 +46,7 @@ class Target:
 
 
 TINY = ("tiny-mlp",)
+NOISE = 0.1  # The smallest difference in speed that is not a tie.
 TARGETS = [
     Target("Speed against plain torch", "training", "plain", "fpar", LARGE, least=0.98, mean=1.2),
     Target("CNN's speed against plain torch", "training", "plain", "fpar", ("cnn",), least=1.3),
@@ -73,4 +74,15 @@ TARGETS = [
         "One accelerator lane's time over plain torch's", "one-lane", "fpar", "plain", most=1.02
     ),
     Target("Speed of prefetch against a blocking copy", "prefetch", "plain", "fpar", least=1),
+    Target("Compiled speed against plain torch", "training", "plain", "compiled", LARGE, mean=1.4),
+    Target("The same, for two", "training", "plain", "compiled", ("cnn", "transformer"), least=1.8),
+    Target("The same, for a tiny step", "training", "plain", "compiled", TINY, least=1.1),
+    Target("Compiled speed against DDP", "training", "ddp", "compiled", LARGE, mean=1.4),
+    *(
+        Target(f"Compiled speed against {rival}", "training", rival, "compiled", least=1 - NOISE)
+        for rival in ("fpar", "torch.compile", "tuned")
+    ),
+    Target("Compiled per-sample speed", "per-sample", "plain", "compiled", least=1.5),
+    Target("Compiled inference speed", "inference", "plain", "compiled", least=1.2),
+    Target("Compiled peak memory over DDP's", "training", "compiled", "ddp", most=0.75, of="peak"),
 ]

@@ -44,10 +44,10 @@ def per_sample_limit(name: str) -> Run:
     return Run(lambda: fn(params, share))
 
 
-def per_sample_lanes(name: str) -> Run:
+def per_sample_lanes(name: str, compile: bool = False) -> Run:
     work = load(name)
     fn, params, devices = per_sample(work), work.detached, fpar.devices("cpu", CORES)
-    step = lambda: fpar.data_parallel(fn, params, work.batch, devices).values()
+    step = lambda: fpar.data_parallel(fn, params, work.batch, devices, compile=compile).values()
     return Run(step, step)
 
 
@@ -69,11 +69,12 @@ def inference_limit(name: str) -> Run:
     return Run(inference(work, lambda: work.model(x)).step)
 
 
-def inference_lanes(name: str) -> Run:
+def inference_lanes(name: str, compile: bool = False) -> Run:
     work = load(name)
     params, devices = work.params, fpar.devices("cpu", CORES)
     fn = lambda params, x: functional_call(work.model, params, x)
-    return inference(work, lambda: fpar.data_parallel(fn, params, work.batch[0], devices))
+    forward = lambda: fpar.data_parallel(fn, params, work.batch[0], devices, compile=compile)
+    return inference(work, forward)
 
 
 def many_leaves(count: int) -> Callable[[], object]:

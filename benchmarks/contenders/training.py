@@ -49,6 +49,16 @@ def plain(name: str) -> Run:
     return training(work, lambda: work.loss(work.model, work.batch).backward())
 
 
+def torch_compile(name: str, *, tuned: bool = False) -> Run:
+    """The unsplit step under `torch.compile`. `tuned` gives it fpar's options and dropout."""
+    from fpar._torch.compiler.inductor import generate
+
+    work = load(name)
+    loss = lambda batch: work.loss(work.model, batch)
+    compiled = torch.compile(loss, backend=generate if tuned else "inductor")
+    return training(work, lambda: compiled(work.batch).backward())
+
+
 def torch_func(name: str) -> Run:
     work = load(name)
     gradient = torch.func.grad(work.functional_loss)
@@ -67,8 +77,8 @@ def lanes(work: Workload, *, optimize: bool = True, **options: Any) -> Run:
     return functional_training(work, lambda params: step(params, work.batch)[0], optimize=optimize)
 
 
-def grad_and_value(name: str) -> Run:
-    return lanes(load(name))
+def grad_and_value(name: str, **options: Any) -> Run:
+    return lanes(load(name), **options)
 
 
 def after_plain(name: str) -> Run:

@@ -11,6 +11,8 @@ from torch._C import _functorch as functorch
 from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import Node, get_gradient_edge
 
+from fpar._torch.compiling import never_compiled
+
 # A backward rule maps the gradients of a node's outputs to those of its inputs. None means zero.
 BackwardRule = Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]]
 
@@ -36,6 +38,7 @@ class FparLink(_SingleLevelFunction):
         return tuple(outputs)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: _LinkContext, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.rule(grads)
 

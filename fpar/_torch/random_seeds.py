@@ -10,6 +10,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from fpar._torch import checkpoints
+from fpar._torch.compiling import never_compiled
 
 CPU = torch.device("cpu")
 
@@ -74,6 +75,7 @@ class Seeds:
         """
         _make_current(self._caller)
 
+    @never_compiled  # The compiler calls this, so it must not be waited for under the lock.
     def base(self) -> int:
         """Return the seed that `advance_caller` draws, without advancing the caller's generator."""
         with self._lock:
@@ -81,6 +83,7 @@ class Seeds:
                 self._base = _draw_seed(self._source().clone_state())
             return self._base
 
+    @never_compiled
     def advance_caller(self) -> None:
         """Advance the caller's generator, at most once, so that its next call gets another seed."""
         with self._lock:

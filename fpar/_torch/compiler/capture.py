@@ -27,6 +27,7 @@ from fpar._torch.compiler.limits import (
 from fpar._torch.compiler.loss import LossGraph, call_loss, find_mark, scale_tensor
 from fpar._torch.engine import only_reverse_mode
 from fpar._torch.here import here
+from fpar._torch.modules.call import in_a_frame
 from fpar._torch.patches import forward_mode, shared_compiles
 
 # Returns a context to hold open while compiled code runs, given that code's name.
@@ -35,6 +36,7 @@ Observer = Callable[[str], AbstractContextManager[object]]
 _DYNAMO_OPTIONS = {
     "skip_nnmodule_hook_guards": False,  # Otherwise a hook that is added later would never run.
     "suppress_errors": False,
+    "nested_graph_breaks": False,  # `LossGraph` relies on a break leaving the whole loss out.
     "recompile_limit": 16,  # Training and evaluation each take several, for the shards' sizes.
 }
 _log = logging.getLogger("fpar")
@@ -90,6 +92,8 @@ class Compiler:
         @functools.wraps(self._convert)
         def convert(frame: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
             code = frame.f_code
+            if id(code) not in self._names and _is_fpars_own(frame):
+                return ConvertFrameReturn()
             # Tracing opens the process's one level of forward mode, so no lane may be using that.
             with forward_mode.lock:
                 if id(code) in self._failed or not only_reverse_mode():
@@ -116,8 +120,6 @@ class Compiler:
     def _compile_graph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """The back end that Dynamo calls with each graph."""
         mark, marker = find_mark(graph), functools.partial(self._observer, self._name)
-        if mark is not None and mark.all_input_nodes[0].op == "placeholder":
-            return graph.forward  # The loss was computed before a graph break.
         if has_checkpoint(graph):  # Only a backward that is compiled separately recomputes.
             mark = None
         check_effects(graph, inputs)
@@ -140,6 +142,12 @@ class Compiler:
 
 def _call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     return fn(*args)
+
+
+def _is_fpars_own(frame: Any) -> bool:
+    """Return whether the frame is fpar's, other than the one that calls a replica for Dynamo."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package == "fpar" and frame.f_code is not in_a_frame.__code__
 
 
 def _run_eagerly() -> ConvertFrameReturn:

@@ -73,7 +73,7 @@ def call_on_replica(
         elif method != "forward":
             run = intercept.method(replica.root, method)
         if compiler and type(module).__module__.startswith("torch.nn."):
-            args, run = (run, *args), _in_a_frame
+            args, run = (run, *args), in_a_frame
         eval_frame.set_eval_frame(compiler)
         result = run(*args, **kwargs)
         eval_frame.set_eval_frame(None)
@@ -95,6 +95,6 @@ def call_on_replica(
     return result
 
 
-def _in_a_frame(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def in_a_frame(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Give the compiler a frame to start in. It skips torch's own, such as a Sequential's."""
     return run(*args, **kwargs)

@@ -68,7 +68,9 @@ def _patch_cache_miss() -> None:
                     return _for_one_use(compiled)
             result = original(self, frame, *args, **kwargs)
             with contextlib.suppress(*SIGNS_OF_CHANGE):
-                _not_yet_cached[_key(self, frame)] = result
+                # Removing an entry runs a frame that dynamo skips, so skips must not be entries.
+                if result.guarded_code is not None:
+                    _not_yet_cached[_key(self, frame)] = result
             return result
 
     CatchErrorsWrapper.__call__ = as_part_of_dynamo(on_cache_miss)  # type: ignore[method-assign]
