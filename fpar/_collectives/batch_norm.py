@@ -15,7 +15,7 @@ from fpar._collectives.operands import Operands
 from fpar._collectives.replay import has_all_rows, replayable, replaying
 from fpar._lanes.lane import current_lane
 from fpar._torch import checkpoints, transforms
-from fpar._torch.compiling import eager, never_compiled
+from fpar._torch.compiling import break_graph_at_subgraphs, eager, never_compiled
 from fpar._torch.here import here
 from fpar._torch.modules.labels import LOOSE_STATISTIC
 
@@ -57,7 +57,9 @@ class _Synchronised(TorchFunctionMode):
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            break_graph_at_subgraphs(func)
+        else:
             checkpoints.in_recomputations(sync_batch_norm, sync_batch_norm, self._outer)
         if func in _PARAMETERS:
             return _batch_norm(func, args, kwargs)

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from fpar._lanes.lane import current_lane
 from fpar._spans import span
+from fpar._torch.checkpoints import in_reentrant_checkpoint, saving_is_hooked
 from fpar._torch.context import has_dispatch_mode
 from fpar._torch.engine import only_reverse_mode
+from fpar._torch.graph import backward_id
 
 if TYPE_CHECKING:
     from fpar._torch.compiler.capture import Compiler
@@ -23,9 +25,13 @@ def check_compile(compile: object, caller: str) -> None:
 def compiler_for_call(compile: bool) -> Compiler | None:
     """The compiler, or None if the lanes of a call from this thread must run eagerly.
 
-    A transform or a dispatch mode around the call has to see every op.
+    A transform, a dispatch mode or a saved-tensor hook around the call has to see every op. And a
+    checkpoint's recomputation has to draw the same dropout masks as its forward did.
     """
-    return _compiler() if compile and only_reverse_mode() and not has_dispatch_mode() else None
+    if not compile or not only_reverse_mode() or has_dispatch_mode():
+        return None
+    may_be_recomputed = saving_is_hooked() or in_reentrant_checkpoint() or backward_id() >= 0
+    return None if may_be_recomputed else _compiler()
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._ops import HigherOrderOperator
 
 from fpar._torch.here import here
 from fpar._torch.settings import CallersModes
@@ -34,6 +35,12 @@ def skip_own_frame(function: F) -> F:
     strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def break_graph_at_subgraphs(op: object) -> None:
+    """Call this in a `TorchFunctionMode`, which the compiler would not apply inside a checkpoint."""
+    if isinstance(op, HigherOrderOperator):
+        torch._dynamo.graph_break("a mode of fpar's has to see the ops inside")
 
 
 def eager(fn: Callable[P, T]) -> Callable[P, T]:

@@ -89,6 +89,11 @@ def has_dispatch_mode() -> bool:
     return C._len_torch_dispatch_stack() > 0
 
 
+def has_function_mode() -> bool:
+    """Return whether a `TorchFunctionMode` is active in this thread."""
+    return C._len_torch_function_stack() > 0
+
+
 def outside_checkpoint(fn: Callable[[], T]) -> T:
     """Call `fn` unseen by an enclosing `checkpoint`, which pairs tensors by the order of saving."""
     if not (autograd._top_saved_tensors_default_hooks(False) or C._len_torch_dispatch_stack()):

@@ -69,7 +69,7 @@ def copy_on_write_class(kind: type, notes_reads: bool = False) -> type | None:
     members |= {
         "__slots__": (),
         "__module__": base.__module__,
-        "__torch_function__": classmethod(_note_read) if notes_reads else _NO_OVERRIDE,
+        "__torch_function__": classmethod(_report_reads) if notes_reads else _NO_OVERRIDE,
         "__setattr__": _set_attribute,
         "__deepcopy__": lambda self, memo: copy.deepcopy(_plain(self), memo),
         "__reduce_ex__": lambda self, protocol: _plain(self).__reduce_ex__(protocol),
@@ -226,20 +226,26 @@ def _is_param(self: Tensor) -> bool:
     return called_by_first_run_check()
 
 
+def notes_reads(value: object) -> bool:
+    """Return whether `value` is an alias whose lane has to know when it is read."""
+    return type(value) in plain_classes and type(value) is copy_on_write_class(type(value), True)
+
+
+def note_read(alias: Tensor) -> None:
+    if aliases := _owner(alias):
+        aliases.read.add(id(alias))
+
+
 @never_compiled
-def _note_read(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _report_reads(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """The `__torch_function__` that tells the lane which aliases an op reads."""
     kwargs = kwargs or {}
     if not torch.compiler.is_dynamo_compiling():
         leaves: list[Any] = _pytree.tree_leaves((args, kwargs))
         tensor: Any
         for tensor in leaves if not called_by_compiler() else ():
-            if (
-                issubclass(type(tensor), cls)
-                and _uses_values(func, tensor, args)
-                and (aliases := _owner(tensor))
-            ):
-                aliases.read.add(id(tensor))
+            if issubclass(type(tensor), cls) and _uses_values(func, tensor, args):
+                note_read(tensor)
         if len(types) > 1:
             # Another subclass would refuse an op with an override that it does not know.
             for tensor in (leaf for leaf in leaves if type(leaf) is cls):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import torch
 
@@ -31,7 +31,8 @@ class _Here(threading.local):
         # torch.compile puts on it would pass in every thread.
         self.lane: RunningLane | None = None
         self.replaying = False  # Whether a checkpoint is recomputing a lane's code.
-        self.capturing = False  # Whether Dynamo is tracing a function for `compile=True`.
+        # How much of a lane's function Dynamo is now tracing for `compile=True`, if any.
+        self.capturing: Literal["whole", "part"] | None = None
 
 
 here = _Here()

@@ -129,6 +129,7 @@ def test_an_indirect_write_to_a_weight_is_an_error(lanes, kind, write):
 
 @pytest.mark.parametrize("kind", ["frozen", "attribute"])
 @pytest.mark.lanes_race
+@pytest.mark.eager_only  # Compiled, it gets the error for an indirect write.
 def test_a_kernel_that_writes_to_a_weight_is_an_error(lanes, kind):
     statistics = lambda t, x: F.batch_norm(x, t, torch.ones_like(t), training=True)
     model = placed(Stateful(kind, statistics, lambda x: x, randn(3)), lanes.home)

@@ -192,6 +192,7 @@ def test_further_contexts_inside_the_layer_do_nothing(lanes):
 
 @pytest.mark.parametrize("where", ["around", "inside"])
 @pytest.mark.parametrize("way", ["data_parallel", "grad_and_value"])
+@pytest.mark.eager_only  # Compiled dropout draws other masks than a checkpoint that is left eager.
 def test_a_checkpoint_recomputes_with_all_rows_and_the_same_draws(lanes, way, where):
     centre = Function(lambda y: F.dropout(y - y.mean(0)).sin())
 

@@ -17,6 +17,7 @@ from torch import fx
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo.types import ConvertFrameReturn
 
+from fpar._torch import copy_on_write
 from fpar._torch.compiler.graphs import CompiledGraph
 from fpar._torch.compiler.limits import (
     Unsupported,
@@ -25,6 +26,7 @@ from fpar._torch.compiler.limits import (
     has_checkpoint,
 )
 from fpar._torch.compiler.loss import LossGraph, call_loss, find_mark, scale_tensor
+from fpar._torch.context import has_function_mode
 from fpar._torch.engine import only_reverse_mode
 from fpar._torch.here import here
 from fpar._torch.modules.call import in_a_frame
@@ -59,6 +61,7 @@ class Compiler:
         self._failed: dict[int, types.CodeType] = {}
         self._names: dict[int, str] = {}  # The user's function for each entry, by its code's id.
         self._name = ""  # That of the function being compiled.
+        self._has_modes = False  # Whether it was called under a `TorchFunctionMode`.
         self._notices: set[str] = set()
 
     def call(self, fn: Callable[..., Any], *args: Any) -> Any:
@@ -99,13 +102,15 @@ class Compiler:
                 if id(code) in self._failed or not only_reverse_mode():
                     return _run_eagerly()
                 try:
-                    self._name, here.capturing = self._names.get(id(code), _plain_name(code)), True
+                    here.capturing = "whole" if id(code) in self._names else "part"
+                    self._name = self._names.get(id(code), _plain_name(code))
+                    self._has_modes = has_function_mode()
                     with torch._dynamo.config.patch(_DYNAMO_OPTIONS):
                         return self._convert(frame, *args, **kwargs)
                 except Exception as error:
                     return self._give_up(code, getattr(error, "inner_exception", error))
                 finally:
-                    here.capturing = False
+                    here.capturing = None
 
         return shared_compiles.as_part_of_dynamo(convert)
 
@@ -122,13 +127,18 @@ class Compiler:
         mark, marker = find_mark(graph), functools.partial(self._observer, self._name)
         if has_checkpoint(graph):  # Only a backward that is compiled separately recomputes.
             mark = None
+            if self._has_modes:
+                raise Unsupported("Dynamo does not apply function modes inside a checkpoint")
         check_effects(graph, inputs)
         if mark is None:
             check_derivatives(graph)
         self._say("compiling, which may take minutes. Later runs use torch's cache on disk.")
         code = LossGraph(graph, inputs, mark) if mark else CompiledGraph(graph, inputs, marker)
+        watched = [i for i, value in enumerate(inputs) if copy_on_write.notes_reads(value)]
 
         def run(*inputs: Any) -> Any:
+            for i in watched:
+                copy_on_write.note_read(inputs[i])
             with marker():
                 return code(*inputs)
 

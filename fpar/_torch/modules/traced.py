@@ -66,20 +66,14 @@ def call(
 
 
 def _nodes(context: ComptimeContext) -> set[fx.Node]:
-    """Return the graph's nodes for the Module's tensors, while the compiler is tracing `call`.
+    """Return the nodes of the Module's tensors and of all inputs, while `call` is being traced.
 
-    Plain attributes are looked up among the graph's inputs, because torch 2.11 cannot trace a loop
-    over a Module's `__dict__`.
+    The inputs include any tensors that the Module keeps in plain attributes and containers.
     """
-    module: Any = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
     proxies: Any = context.get_local("tensors").as_proxy()
-    attributes = {id(value) for part in module.value.modules() for value in vars(part).values()}
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    return {proxy.node for proxy in proxies} | {
-        node
-        for node in output.root_tracer.graph.find_nodes(op="placeholder")
-        if node.meta["grapharg"].is_tensor and id(node.meta["grapharg"].example) in attributes
-    }
+    inputs = output.root_tracer.graph.find_nodes(op="placeholder")
+    return {proxy.node for proxy in proxies} | {n for n in inputs if n.meta["grapharg"].is_tensor}
 
 
 def _version(node: fx.Node) -> int:

@@ -21,6 +21,12 @@ _earlier: weakref.WeakKeyDictionary[object, list[_Changes]] = weakref.WeakKeyDic
 
 
 def before_swap(context: ComptimeContext) -> None:
+    """Under `compile=True`, leave the Module to a replica unless the function is one graph.
+
+    Between graphs, lanes could change the Module for each other, which only a replica notices.
+    """
+    if here.capturing == "part":
+        context.graph_break("fpar runs a Module on a replica once there is a graph break")
     _earlier[_translator(context)] = [_changes(context)]
 
 
@@ -60,7 +66,9 @@ def _changes(context: ComptimeContext) -> _Changes:
     effects, found = _translator(context).output.side_effects, {}
     for key, variable in effects.id_to_variable.items():
         is_old = type(variable.mutation_type).__name__.endswith("Existing")
-        if is_old and effects.is_modified(variable):
+        # While tensors are swapped, Dynamo does not record changes to the outermost Module's dicts.
+        is_unrecorded = variable in effects.ignore_mutation_on_these_variables
+        if is_old and (is_unrecorded or effects.is_modified(variable)):
             attributes = effects.store_attr_mutations.get(variable, {})
             found[key] = _resolved(attributes) + _resolved(vars(variable).get("items", ()))
     return found

@@ -130,3 +130,15 @@ def test_every_backward_uses_the_mask_of_its_forward(compiler, kind):
 def test_rates_of_zero_and_one_are_exact(compiler):
     run = fpar.spmd(lambda x: (F.dropout(x, 0.0), F.dropout(x, 1.0)), devices=CPUS, compile=True)
     same(run(x := randn(9, 3)), (x, torch.zeros_like(x)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_call_recomputes_the_same_masks(graphs, reentrant):
+    class Identity(torch.autograd.Function):  # This compiles only when grad is off.
+        forward = backward = staticmethod(lambda _, x: x.clone())
+
+    w, x = randn(37, requires_grad=True), randn(30, 37)
+    fn = lambda w, x: F.dropout(Identity.apply(x * w))
+    run = lambda w: fpar.data_parallel(fn, w, x, CPUS, compile=True)
+    (y := checkpoint(run, w, use_reentrant=reentrant)).sum().backward()
+    same(w.grad, y.sum(0) / w)

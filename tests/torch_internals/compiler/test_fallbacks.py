@@ -232,3 +232,28 @@ def test_a_checkpoint_in_a_loss_still_recomputes(graphs):
         step(w, x)
     assert [event.name for event in profile.events()].count("aten::tanh") == 2
     assert graphs
+
+
+def test_a_function_mode_applies_inside_a_checkpoint(graphs):
+    class SineIsCosine(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (torch.cos if func is torch.sin else func)(*args, **kwargs or {})
+
+    fn = lambda w, x: checkpoint(lambda w: torch.sin(x * w), w, use_reentrant=False)
+    w, x = randn(3), randn(7, 3)
+    with SineIsCosine():
+        y = fpar.data_parallel(fn, w, x, CPUS, compile=True)
+    same(y, (x * w).cos())
+
+
+def test_a_buffer_that_is_assigned_in_evaluation_mode_is_kept(graphs):
+    class Counts(nn.Module):
+        def forward(self, x):
+            self.calls = self.calls + 1
+            return x * self.calls
+
+    model, x = Counts().eval(), randn(7, 3)
+    model.register_buffer("calls", torch.tensor(0))
+    for calls in 1, 2:
+        same(fpar.data_parallel(fpar.functional(model), {}, x, CPUS, compile=True), x * calls)
+        assert model.calls == calls
