@@ -38,7 +38,7 @@ def skip_own_frame(function: F) -> F:
 
 
 def break_graph_at_subgraphs(op: object) -> None:
-    """Call this in a `TorchFunctionMode`, which the compiler would not apply inside a checkpoint."""
+    """Call this in a `TorchFunctionMode`, which the compiler does not apply in a checkpoint."""
     if isinstance(op, HigherOrderOperator):
         torch._dynamo.graph_break("a mode of fpar's has to see the ops inside")
 

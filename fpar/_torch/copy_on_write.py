@@ -228,7 +228,8 @@ def _is_param(self: Tensor) -> bool:
 
 def notes_reads(value: object) -> bool:
     """Return whether `value` is an alias whose lane has to know when it is read."""
-    return type(value) in plain_classes and type(value) is copy_on_write_class(type(value), True)
+    kind: type = type(value)
+    return kind in plain_classes and kind is copy_on_write_class(kind, True)
 
 
 def note_read(alias: Tensor) -> None:

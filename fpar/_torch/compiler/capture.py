@@ -24,6 +24,7 @@ from fpar._torch.compiler.limits import (
     check_derivatives,
     check_effects,
     has_checkpoint,
+    written_positions,
 )
 from fpar._torch.compiler.loss import LossGraph, call_loss, find_mark, scale_tensor
 from fpar._torch.context import has_function_mode
@@ -129,11 +130,16 @@ class Compiler:
             mark = None
             if self._has_modes:
                 raise Unsupported("Dynamo does not apply function modes inside a checkpoint")
-        check_effects(graph, inputs)
+        written = written_positions(graph)
+        check_effects(graph, [inputs[i] for i in written])
         if mark is None:
             check_derivatives(graph)
         self._say("compiling, which may take minutes. Later runs use torch's cache on disk.")
-        code = LossGraph(graph, inputs, mark) if mark else CompiledGraph(graph, inputs, marker)
+        code: Callable[..., Sequence[Any]]
+        if mark is None:
+            code = CompiledGraph(graph, inputs, written, marker)
+        else:
+            code = LossGraph(graph, inputs, mark)
         watched = [i for i, value in enumerate(inputs) if copy_on_write.notes_reads(value)]
 
         def run(*inputs: Any) -> Any:

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fpar._torch import transforms
 from fpar._torch.compiler import inductor
 from fpar._torch.compiler.dropout import DECOMPOSITIONS
-from fpar._torch.compiler.limits import CHECKPOINT, written_positions
+from fpar._torch.compiler.limits import CHECKPOINT
 from fpar._torch.engine import NestableRule, gradients, keeps_graph, only_reverse_mode
 from fpar._torch.graph import link
 from fpar._torch.graph_writes import example
@@ -34,17 +34,18 @@ class CompiledGraph:
     """Compiled code for any graph that Dynamo has captured.
 
     Args:
+        written: The positions of the inputs that the graph writes to.
         marker: Returns a context to hold open while the compiled backward runs.
 
     Attributes:
         eager: The graph itself, which runs op by op.
-        written: The positions of the inputs that the graph writes to.
         may_draw: Whether the graph may draw random numbers. Its first run finds that out.
     """
 
-    def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any], marker: Marker) -> None:
-        self.marker, self.may_draw = marker, True
-        self.written = written_positions(graph)
+    def __init__(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], written: list[int], marker: Marker
+    ) -> None:
+        self.written, self.marker, self.may_draw = written, marker, True
         self.devices = {x.device for x in map(example, graph.graph.nodes) if isinstance(x, Tensor)}
         self.eager = _eager_copy(graph)  # Inductor changes the graph that it is given.
         self._code = inductor.generate(graph, inputs)

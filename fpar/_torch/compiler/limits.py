@@ -23,13 +23,21 @@ def written_positions(graph: fx.GraphModule) -> list[int]:
     """Return the positions of the inputs that the graph writes to."""
     inputs = [node for node in graph.graph.nodes if node.op == "placeholder"]
     found = written(inputs, graph.graph.nodes)
-    has_new_version = lambda x: isinstance(x, Tensor) and transforms.versions([x])[0] > 0
-    return [i for i, node in enumerate(inputs) if node in found or has_new_version(example(node))]
+    # A fake tensor's version may start at 1, so only a second run shows which of them advance.
+    fakes = {node: x for node in inputs if isinstance(x := example(node), Tensor)}
+    before = transforms.versions(list(fakes.values()))
+    if any(before):
+        first: Any = next(iter(fakes.values()))
+        with first.fake_mode, torch.set_grad_enabled(torch.is_grad_enabled()):
+            graph(*map(example, inputs))
+        after = transforms.versions(list(fakes.values()))
+        found |= {node for node, old, new in zip(fakes, before, after) if old != new}
+    return [i for i, node in enumerate(inputs) if node in found]
 
 
-def check_effects(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
+def check_effects(graph: fx.GraphModule, written_inputs: Sequence[Tensor]) -> None:
     """Raise if the graph changes something that lanes share, or that autograd follows."""
-    for tensor in map(inputs.__getitem__, written_positions(graph)):
+    for tensor in written_inputs:
         if type(tensor) in plain_classes:
             raise Unsupported("compiled code would write to a shared weight without copying it")
         if tensor.requires_grad:

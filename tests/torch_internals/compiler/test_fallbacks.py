@@ -44,6 +44,14 @@ def writes_to_an_input_after_a_break(w, x):
     return y.cos()
 
 
+def writes_with_a_flag_after_a_break(w, x):
+    y = x * w
+    torch._dynamo.graph_break()
+    nn.functional.elu(y, inplace=True)
+    torch._dynamo.graph_break()
+    return y.cos()
+
+
 def derives_one_input_from_another(w, x):
     v = w.sin()
     torch._dynamo.graph_break()
@@ -57,6 +65,7 @@ FUNCTIONS = [
     lambda w, x: checkpoint(lambda w: (x * w).sin(), w, use_reentrant=False),
     writes_to_an_alias_after_a_break,
     writes_to_an_input_after_a_break,
+    writes_with_a_flag_after_a_break,
     derives_one_input_from_another,
 ]
 

@@ -120,3 +120,12 @@ def test_compiled_lanes_never_empty_the_dicts_of_the_module_that_they_share(grap
         sys.setprofile(None)
     assert len(graphs) == 1
     assert not emptied
+
+
+def test_a_loss_on_detached_parameters_is_one_graph(graphs):
+    model, x = small_model().eval(), randn(9, 3)
+    params = {name: p.detach() for name, p in model.named_parameters()}
+    loss = lambda p, x: functional_call(model, p, x).sin().mean()
+    step = fpar.grad_and_value(loss, devices=CPUS, compile=True)
+    same(step(params, x), grad_and_value(loss)(params, x))
+    assert len(graphs) == 1
