@@ -36,12 +36,6 @@ from fpar._torch.patches import forward_mode, shared_compiles
 # Returns a context to hold open while compiled code runs, given that code's name.
 Observer = Callable[[str], AbstractContextManager[object]]
 
-_DYNAMO_OPTIONS = {
-    "skip_nnmodule_hook_guards": False,  # Otherwise a hook that is added later would never run.
-    "suppress_errors": False,
-    "nested_graph_breaks": False,  # `LossGraph` relies on a break leaving the whole loss out.
-    "recompile_limit": 16,  # Training and evaluation each take several, for the shards' sizes.
-}
 _log = logging.getLogger("fpar")
 
 
@@ -106,7 +100,7 @@ class Compiler:
                     here.capturing = "whole" if id(code) in self._names else "part"
                     self._name = self._names.get(id(code), _plain_name(code))
                     self._has_modes = has_function_mode()
-                    with torch._dynamo.config.patch(_DYNAMO_OPTIONS):
+                    with torch._dynamo.config.patch(_dynamo_options()):
                         return self._convert(frame, *args, **kwargs)
                 except Exception as error:
                     return self._give_up(code, getattr(error, "inner_exception", error))
@@ -154,6 +148,19 @@ class Compiler:
         if notice not in self._notices:
             self._notices.add(notice)
             _log.warning("fpar: %s", notice)
+
+
+def _dynamo_options() -> dict[str, Any]:
+    # transformers adds these methods, and calls them in forward. Each call would break the graph.
+    log_once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")}
+    ignored = torch._dynamo.config.ignore_logging_functions | (log_once - {None})
+    return {
+        "ignore_logging_functions": ignored,
+        "nested_graph_breaks": False,  # `LossGraph` relies on a break leaving the whole loss out.
+        "recompile_limit": 16,  # Training and evaluation each take several, for the shards' sizes.
+        "skip_nnmodule_hook_guards": False,  # Otherwise a hook that is added later would never run.
+        "suppress_errors": False,
+    }
 
 
 def _call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:

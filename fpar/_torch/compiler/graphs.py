@@ -23,7 +23,6 @@ from fpar._torch.compiler.limits import CHECKPOINT
 from fpar._torch.engine import NestableRule, gradients, keeps_graph, only_reverse_mode
 from fpar._torch.graph import link
 from fpar._torch.graph_writes import example
-from fpar._torch.memory import largest_of_each
 from fpar._torch.random_seeds import Snapshot
 from fpar._torch.settings import apply_settings, read_settings
 
@@ -122,7 +121,11 @@ class _Run(NestableRule):
         present = [grad for grad in grads if grad is not None]
         if not all(grad.is_floating_point() and grad.layout == torch.strided for grad in present):
             return None
-        return grads if not present or bool((largest_of_each(present) > 0).all()) else None
+        return (
+            grads
+            if not present or bool((torch.stack(torch._foreach_norm(present)) > 0).all())
+            else None
+        )
 
     def _eager_backward(self, used: dict[int, Tensor]) -> Sequence[Tensor | None]:
         if self._current_versions() != self._versions:

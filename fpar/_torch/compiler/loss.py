@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from fpar._torch.compiler import inductor
+from fpar._torch.compiler.embeddings import detach_lookups
 from fpar._torch.context import autocast_off
 from fpar._torch.graph import link
 from fpar._torch.here import here
@@ -72,7 +73,10 @@ class LossGraph:
         self._leaves = [i for i in tracked if id(inputs[i]) in here.lane.leaf_sources]
         # A loss that gets its weights from a closure must be seen to depend on them.
         self._others = [i for i in tracked if id(inputs[i]) not in here.lane.leaf_sources]
-        loss, leaves = mark.all_input_nodes[0], [placeholders[i] for i in self._leaves]
+        positions = {placeholders[i]: i for i in self._leaves}
+        self._lookups = list(detach_lookups(graph.graph, positions))
+        loss = mark.all_input_nodes[0]
+        leaves = [*positions, *(lookup.rows for lookup in self._lookups)]
         outputs: Any = end.args[0]
         self._loss, self._count = outputs.index(mark), len(outputs)
         with graph.graph.inserting_before(end):
@@ -81,6 +85,7 @@ class LossGraph:
             detach = lambda node: graph.graph.call_method("detach", (node,))
             is_tensor = lambda node: isinstance(node.meta.get("example_value"), Tensor)
             results = [detach(node) if is_tensor(node) else node for node in outputs]
+            results += [lookup.indices for lookup in self._lookups]
             results += [add(operator.getitem, (grads, i)) for i in range(len(leaves))]
         end.args = (tuple(results),)
         mark.replace_all_uses_with(loss)
@@ -90,9 +95,12 @@ class LossGraph:
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         results = list(self._code(*inputs))
-        outputs, grads = results[: self._count], results[self._count :]
+        outputs, grads = results[: self._count], results[self._count + len(self._lookups) :]
+        sources = [inputs[i] for i in self._leaves]
+        for lookup, indices in zip(self._lookups, results[self._count :]):
+            sources.append(lookup.repeat(indices, inputs[lookup.table]))
+        sources += [inputs[i] for i in self._others]
         grads += [None] * len(self._others)
-        sources = [inputs[i] for i in self._leaves + self._others]
 
         def backward(cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
             if cotangents[0] is None:  # A loss of weight 0 adds nothing, even if it is NaN.

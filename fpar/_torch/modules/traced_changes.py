@@ -70,8 +70,17 @@ def _changes(context: ComptimeContext) -> _Changes:
         is_unrecorded = variable in effects.ignore_mutation_on_these_variables
         if is_old and (is_unrecorded or effects.is_modified(variable)):
             attributes = effects.store_attr_mutations.get(variable, {})
-            found[key] = _resolved(attributes) + _resolved(vars(variable).get("items", ()))
+            if not (
+                attributes and all(_is_restored(variable, *each) for each in attributes.items())
+            ):
+                found[key] = _resolved(attributes) + _resolved(vars(variable).get("items", ()))
     return found
+
+
+def _is_restored(owner: Any, name: str, value: Any) -> bool:
+    """Return whether the attribute has been set to the very constant that it really has."""
+    real = getattr(vars(owner).get("value"), "__dict__", {})
+    return name in real and type(value).__name__ == "ConstantVariable" and value.value is real[name]
 
 
 def _resolved(items: Any) -> list[int]:

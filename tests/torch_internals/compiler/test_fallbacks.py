@@ -266,3 +266,20 @@ def test_a_buffer_that_is_assigned_in_evaluation_mode_is_kept(graphs):
     for calls in 1, 2:
         same(fpar.data_parallel(fpar.functional(model), {}, x, CPUS, compile=True), x * calls)
         assert model.calls == calls
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("micro_batch", [None, 2])
+def test_a_large_embedding_is_summed_by_rows(graphs, tied, micro_batch):
+    table, tokens = randn(1 << 18, 4), torch.randint(5, (12, 3))
+
+    def loss(table, tokens):
+        shifted = tokens + 1
+        y = nn.functional.embedding(shifted, table, padding_idx=2)
+        y += nn.functional.embedding(tokens, table)
+        return (y @ table[:9].T if tied else y).sin().mean()
+
+    step = fpar.grad_and_value(loss, devices=CPUS, micro_batch=micro_batch, compile=True)
+    same(step(table, tokens), grad_and_value(loss)(table, tokens))
+    assert len(graphs) == 1
+    assert "requires_grad_" in graphs[0].code
