@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 _IN_PLACE = re.compile(r".*[^_]_|setitem|__(i\w+|setitem)__")
+_STATISTICS, _AFFINE = ("running_mean", "running_var"), ("weight", "bias")
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -21,7 +23,7 @@ def written(inputs: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> set[fx.Node]
     """Return those of the inputs whose memory one of the nodes writes to.
 
     This goes by the ops' names, because some writes leave the version counter as it is. Among them
-    are writes through `.data`, and the `_foreach` ops on fake tensors.
+    are writes through `.data`, those of batch norm, and the `_foreach` ops on fake tensors.
     """
     targets = [x for node in nodes for x in map(example, _targets(node)) if isinstance(x, Tensor)]
     return {
@@ -42,6 +44,17 @@ def _targets(node: fx.Node) -> Iterator[fx.Node]:
     found: list[object] = [node.kwargs.get("out")]
     if node.op.startswith("call") and _IN_PLACE.fullmatch(name) and name != "requires_grad_":
         found += node.args[:1]
+    if "batch_norm" in name or "instance_norm" in name:
+        found += _statistics(node)
     for each in found:
         parts = each if isinstance(each, (list, tuple)) else [each]
         yield from (part for part in parts if isinstance(part, fx.Node))
+
+
+def _statistics(node: fx.Node) -> list[object]:
+    """Return the running statistics that a call of batch norm or instance norm updates."""
+    is_functional = node.target in (F.batch_norm, F.instance_norm)
+    names = [*_STATISTICS, *_AFFINE] if is_functional else [*_AFFINE, *_STATISTICS]
+    given = dict(zip([*names, "training"], node.args[1:])) | node.kwargs
+    updates = given.get("training", given.get("use_input_stats", node.target is F.instance_norm))
+    return [given.get(name) for name in _STATISTICS] if updates else []

@@ -29,22 +29,21 @@ _CPU_OPTIONS = {
 
 def generate(graph: fx.GraphModule, inputs: Sequence[Any]) -> Code:
     """Return code that computes the graph, and that autograd can differentiate once."""
-    from torch._inductor import compile_fx, decomposition
+    from torch._inductor import compile_fx
 
     # Random ops stay calls of torch's own kernels, so that they draw from the lane's generators.
     options: dict[str, Any] = {"fallback_random": True, "joint_custom_post_pass": _SaveDraws()}
     if all(x.is_cpu for x in inputs if isinstance(x, Tensor)):
         options |= {**_CPU_OPTIONS, "cpp.threads": torch.get_num_threads()}
-    # The cache on disk refuses graphs that call functions it does not know. And its key leaves out
-    # the decompositions, so the version of this folder has to be among the options.
+    # The cache on disk refuses graphs that call functions it does not know. Its key has the version
+    # of this folder in place of such code.
     options["unsafe_marked_cacheable_functions"] = {
         **torch._inductor.config.unsafe_marked_cacheable_functions,
         "fpar._torch.compiler.loss.gradients": _version(),
     }
-    table = {**decomposition.decompositions, **DECOMPOSITIONS}
     with torch._functorch.config.patch(_AUTOGRAD_OPTIONS):
         code: Any = compile_fx.compile_fx(
-            graph, inputs, config_patches=options, decompositions=table
+            graph, inputs, config_patches=options, decompositions=_Decompositions()
         )
     return code
 
@@ -54,6 +53,18 @@ def keeps_order_of_draws() -> bool:
     from torch._inductor.fx_passes import post_grad
 
     return hasattr(post_grad, "_chain_random_ops_for_ordering")
+
+
+class _Decompositions(dict[Any, Callable[..., Any]]):
+    """Inductor's table with fpar's dropout. The cache on disk pickles it as a part of each key."""
+
+    def __init__(self) -> None:
+        from torch._inductor.decomposition import decompositions
+
+        super().__init__(decompositions | DECOMPOSITIONS)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # The items cannot be pickled.
 
 
 class _SaveDraws(CustomGraphPass):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils import stateless
 
 from fpar._torch.graph_writes import written
@@ -23,7 +24,8 @@ if TYPE_CHECKING:  # Importing the compiler takes seconds.
 def needs_no_replica(module: nn.Module, given: dict[str, Any], lane: RunningLane | None) -> bool:
     """Return whether lanes may share `module` itself.
 
-    They may if it has no forward hooks, updates no statistics, and has no tensor to be moved.
+    They may if it has no forward hooks, updates no statistics, and has no tensor to be moved. Other
+    writes are found as it is traced.
     """
     if lane is None:
         return True
@@ -32,7 +34,7 @@ def needs_no_replica(module: nn.Module, given: dict[str, Any], lane: RunningLane
     for part in module.modules():
         if part._forward_hooks or part._forward_pre_hooks:
             return False
-        if part.training and any(b.dtype != torch.bool for b in part.buffers(recurse=False)):
+        if part.training and isinstance(part, _NormBase) and part.track_running_stats:
             return False
     tensors = [*module.named_parameters(), *module.named_buffers()]
     return all(name in given or tensor.device == lane.device for name, tensor in tensors)

@@ -283,3 +283,16 @@ def test_a_large_embedding_is_summed_by_rows(graphs, tied, micro_batch):
     same(step(table, tokens), grad_and_value(loss)(table, tokens))
     assert len(graphs) == 1
     assert "requires_grad_" in graphs[0].code
+
+
+@pytest.mark.parametrize("norm", [nn.functional.batch_norm, nn.functional.instance_norm])
+def test_a_kernel_that_updates_a_buffer_gets_the_lanes_own_copy(graphs, norm):
+    class Norm(nn.Module):
+        def forward(self, x):
+            return norm(x, self.mean, self.var, None, None, True)
+
+    model, x, mean = Norm(), randn(7, 3, 4), torch.zeros(3).double()
+    model.mean, model.var = nn.Buffer(mean.clone()), nn.Buffer(mean + 1)
+    with pytest.warns(UserWarning, match="The Module gets their mean"):
+        fpar.data_parallel(fpar.functional(model), {}, x, CPUS, compile=True)
+    same(model.mean, 0.1 * x.mean((0, 2)))
