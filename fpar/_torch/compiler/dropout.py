@@ -16,14 +16,13 @@ from torch import Tensor
 aten = torch.ops.aten
 
 
-def random_bits(index: Tensor, key: Tensor) -> Tensor:
-    """Return an int32 of random bits for each int64 in `index`, given a key of two int32s.
+def random_bits(low: Tensor, high: Tensor | int, key: Tensor) -> Tensor:
+    """Return an int32 of random bits for each index, given its two words and a key of two int32s.
 
     This is two rounds of the mixer, with one word of the key added before each. The second round
     also takes the index's high word, so the numbers do not repeat after 2³² elements.
     """
-    low, high = index.to(torch.int32), (index >> 32).to(torch.int32)
-    return mix(mix(low ^ key[0]) + (high ^ key[1]))
+    return mix(mix(low ^ key[0]) + (key[1] ^ high))
 
 
 def mix(x: Tensor) -> Tensor:
@@ -45,7 +44,8 @@ def _mask(like: Tensor, p: float) -> Tensor:
     """Return booleans in the shape of `like`, each of which is true with probability `p`."""
     key = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=like.device)
     index = torch.arange(like.numel(), device=like.device).view(like.shape)
-    return random_bits(index, key) < int(p * 2**32) - 2**31
+    high = (index >> 32).int() if like.numel() > 2**32 else 0
+    return random_bits(index.int(), high, key) < int(p * 2**32) - 2**31
 
 
 def _applies(x: Tensor, p: object) -> bool:

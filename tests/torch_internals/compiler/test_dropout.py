@@ -29,7 +29,8 @@ def compiler(request, caplog):
 
 
 def bits(key, start=0, count=1 << 18):
-    return random_bits(torch.arange(start, start + count), torch.tensor(key, dtype=torch.int32))
+    index = torch.arange(start, start + count)
+    return random_bits(index.int(), (index >> 32).int(), torch.tensor(key, dtype=torch.int32))
 
 
 def assert_rate(mask, p):
@@ -142,3 +143,17 @@ def test_a_checkpoint_around_the_call_recomputes_the_same_masks(graphs, reentran
     run = lambda w: fpar.data_parallel(fn, w, x, CPUS, compile=True)
     (y := checkpoint(run, w, use_reentrant=reentrant)).sum().backward()
     same(w.grad, y.sum(0) / w)
+
+
+@pytest.mark.inductor
+def test_masks_do_not_repeat_in_a_tensor_of_billions_of_elements(caplog):
+    def parts(one):  # Inductor computes only the elements that are returned.
+        y = F.dropout(one.expand(2**32 + 2**16))
+        return [y[start : start + 2**16].bool() for start in (0, 2**31, 2**32)]
+
+    with fresh_compiler(), torch.no_grad():
+        masks = fpar.spmd(parts, devices=["cpu"], compile=True)(torch.ones(1))
+    assert not failures(caplog)
+    for a, b in itertools.combinations(masks, 2):
+        assert_rate(b, 0.5)
+        assert_independent(a, b)

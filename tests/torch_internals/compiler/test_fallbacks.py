@@ -296,3 +296,15 @@ def test_a_kernel_that_updates_a_buffer_gets_the_lanes_own_copy(graphs, norm):
     with pytest.warns(UserWarning, match="The Module gets their mean"):
         fpar.data_parallel(fpar.functional(model), {}, x, CPUS, compile=True)
     same(model.mean, 0.1 * x.mean((0, 2)))
+
+
+@pytest.mark.inductor
+def test_a_second_process_finds_the_step_in_the_cache_on_disk(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    script = """
+        import torch, fpar
+        loss = lambda w, x: torch.nn.functional.dropout(w * x).mean()
+        fpar.grad_and_value(loss, devices=["cpu"] * 3, compile=True)(torch.ones(()), torch.ones(9))
+        print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+    """
+    assert [run_script(script).strip() for _ in range(2)] == ["0", "1"]
