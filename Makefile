@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -q
 PARALLEL := $(PYTEST) -n $(WORKERS) --dist=loadfile --no-loadscope-reorder
 
 .PHONY: demo test-quick test test-native test-gloo test-sim test-pretrained test-inductor
-.PHONY: test-hosts test-mutations test-versions lint docs notebooks package bench
+.PHONY: test-compiled test-hosts test-mutations test-versions lint docs notebooks package bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/digits.py
@@ -35,6 +35,11 @@ test-sim: $(VENV)/.test
 # Downloads three models from Hugging Face, and skips the tests of any that it cannot fetch.
 test-pretrained: $(VENV)/.test
 	$(PYTEST) -m pretrained
+
+# The contract suite with compile=True as the default, and a quick stand-in for Inductor.
+test-compiled: $(VENV)/.test
+	$(PARALLEL) --compile tests/contract
+	$(PYTEST) --compile --backend=gloo tests/contract/test_training.py tests/contract/test_data_parallel.py
 
 # Needs g++.
 test-inductor: $(VENV)/.test

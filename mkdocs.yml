@@ -33,6 +33,7 @@ nav:
   - Tour: index.md
   - How to:
       - Train: training.md
+      - Compile a step: compile.md
       - Split and join trees: trees.md
       - Use Modules: modules.md
       - Module state: state.md

@@ -34,21 +34,36 @@ def written(inputs: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> set[fx.Node]
     }
 
 
+def is_only_written(node: fx.Node) -> bool:
+    """Return whether the node's value is used for nothing but its own update, as a counter's is."""
+    return all(node in _targets(user) and (_is_norm(user) or not user.users) for user in node.users)
+
+
 def share_storage(a: Tensor, b: Tensor) -> bool:
     return a.layout == b.layout == torch.strided and _is_alias_of(a, b)
 
 
 def _targets(node: fx.Node) -> Iterator[fx.Node]:
     """Yield the arguments that the node writes to."""
-    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    name = _name(node)
     found: list[object] = [node.kwargs.get("out")]
     if node.op.startswith("call") and _IN_PLACE.fullmatch(name) and name != "requires_grad_":
         found += node.args[:1]
-    if "batch_norm" in name or "instance_norm" in name:
+    if _is_norm(node):
         found += _statistics(node)
     for each in found:
         parts = each if isinstance(each, (list, tuple)) else [each]
         yield from (part for part in parts if isinstance(part, fx.Node))
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
+def _is_norm(node: fx.Node) -> bool:
+    return (
+        node.op == "call_function" and re.search("(batch|instance)_norm", _name(node)) is not None
+    )
 
 
 def _statistics(node: fx.Node) -> list[object]:

@@ -4,8 +4,8 @@ import pytest
 
 from tests.pages import ROOT, assert_demo_learns, run_page
 
-# These need several processes, or are checked against one device, so other tests run them.
-ELSEWHERE = {"distributed.md", "recipes.md"}
+# Other tests run these. They need processes or a compiler, or are checked against one device.
+ELSEWHERE = {"distributed.md", "recipes.md", "compile.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -15,6 +15,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)
+
+
+@pytest.mark.inductor
+def test_the_page_on_compiling_runs(capsys):
+    run_page(ROOT / "docs/compile.md")
+    assert "of the lanes' computing, in loss" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ from fpar._torch.compiler.limits import (
     written_positions,
 )
 from fpar._torch.compiler.loss import LossGraph, call_loss, find_mark, scale_tensor
+from fpar._torch.compiler.tracing import guard_forward_methods
 from fpar._torch.context import has_function_mode
 from fpar._torch.engine import only_reverse_mode
 from fpar._torch.here import here
@@ -127,7 +128,8 @@ class Compiler:
         written = written_positions(graph)
         check_effects(graph, [inputs[i] for i in written])
         if mark is None:
-            check_derivatives(graph)
+            check_derivatives(graph, written)
+        guard_forward_methods()
         self._say("compiling, which may take minutes. Later runs use torch's cache on disk.")
         code: Callable[..., Sequence[Any]]
         if mark is None:

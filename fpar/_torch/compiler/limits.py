@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, fx
 
 from fpar._torch import transforms
+from fpar._torch.compiler.tracing import rewrites_a_container
 from fpar._torch.copy_on_write import plain_classes
-from fpar._torch.graph_writes import example, share_storage, written
+from fpar._torch.graph import node_of, nodes_behind
+from fpar._torch.graph_writes import example, is_only_written, share_storage, written
 
 CHECKPOINT = "tag_activation_checkpoint"  # The op that stands for `checkpoint` in a graph.
 
@@ -42,21 +44,33 @@ def check_effects(graph: fx.GraphModule, written_inputs: Sequence[Tensor]) -> No
             raise Unsupported("compiled code would write to a shared weight without copying it")
         if tensor.requires_grad:
             raise Unsupported("the write would be missing from the tensor's history")
+        if tensor.ndim == 0 and tensor.dtype == torch.float64:
+            raise Unsupported("the compiler takes the tensor for a Python number, and drops writes")
+    if rewrites_a_container():
+        raise Unsupported("lanes would overwrite each other's items")
     if "_enter_dual_level" in _ops(graph):
         raise Unsupported("lanes have to share the one level of forward mode")
 
 
-def check_derivatives(graph: fx.GraphModule) -> None:
+def check_derivatives(graph: fx.GraphModule, changed: list[int]) -> None:
     """Raise unless `CompiledGraph` can give every derivative of the graph's outputs."""
     if "autograd_function_apply" in _ops(graph):
         raise Unsupported("Dynamo's copy of an autograd.Function has no second derivative")
-    *nodes, end = graph.graph.nodes
-    ends = {*end.all_input_nodes, *(node for node in nodes if node.op == "placeholder")}
-    tracked = {n: x for n in ends if isinstance(x := example(n), Tensor) and x.requires_grad}
-    for output in tracked.keys() & end.all_input_nodes:
-        others = (tensor for node, tensor in tracked.items() if node is not output)
-        if any(share_storage(tracked[output], other) for other in others):
+    inputs, end = graph.graph.find_nodes(op="placeholder"), graph.graph.output_node()
+    outputs = _tracked(end.all_input_nodes)
+    if outputs and not all(is_only_written(inputs[i]) for i in changed):
+        raise Unsupported("backward could recompute a value from the input after the write")
+    for i, output in enumerate(outputs):
+        others = outputs[:i] + outputs[i + 1 :]
+        if any(share_storage(output, other) for other in others + _tracked(inputs)):
             raise Unsupported("a write to an output would be missing from its alias's history")
+    behind = {edge[0] for node in nodes_behind(outputs) for edge in node.next_functions}
+    if any(node_of(output) in behind for output in outputs):
+        raise Unsupported("autograd would not see that one output depends on another")
+
+
+def _tracked(nodes: Sequence[fx.Node]) -> list[Tensor]:
+    return [x for x in map(example, nodes) if isinstance(x, Tensor) and x.requires_grad]
 
 
 def has_checkpoint(graph: fx.GraphModule) -> bool:

@@ -101,3 +101,8 @@ def hide_earlier_appends(state: ModuleState, store: list[Any], length: int) -> N
     if earlier := store[length:]:
         del store[length:]
         state.on_return.append(functools.partial(store.__setitem__, slice(length, length), earlier))
+
+
+def has_global_hooks() -> bool:
+    """Return whether any hook is registered for all Modules."""
+    return bool(nn.modules.module._has_any_global_hook())

@@ -308,3 +308,47 @@ def test_a_second_process_finds_the_step_in_the_cache_on_disk(monkeypatch, tmp_p
         print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
     """
     assert [run_script(script).strip() for _ in range(2)] == ["0", "1"]
+
+
+@pytest.mark.parametrize("how", ["plain", "in place", "checkpoint"])
+def test_a_derivative_with_respect_to_an_intermediate_value(graphs, how):
+    def saliency(w, x):
+        hidden = (x * w).sin()
+        if how == "checkpoint":
+            y = checkpoint(torch.exp, hidden, use_reentrant=False)
+        else:
+            y = hidden.exp() if how == "plain" else (x * w).add_(hidden)
+        return torch.autograd.grad(y.sum(), hidden, materialize_grads=True)[0]
+
+    w, x = randn(3, requires_grad=True), randn(7, 3)
+    same(fpar.data_parallel(saliency, w, x, CPUS, compile=True), saliency(w, x))
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_buffer_that_is_updated_in_place(graphs, shape, dtype, is_used):
+    class Counts(nn.Module):
+        def forward(self, x):
+            self.calls.add_(1)
+            return x / self.calls if is_used else x.sin()
+
+    model, w, x = Counts(), randn(3), randn(9, 3)
+    model.calls = nn.Buffer(torch.zeros(shape, dtype=dtype))
+    loss = lambda w, x: functional_call(model, {}, x * w).mean()
+    step = fpar.grad_and_value(loss, devices=CPUS, compile=True)
+    for calls in 1, 2, 3:
+        plain = lambda w, calls=calls: (x * w / calls if is_used else (x * w).sin()).mean()
+        same(step(w, x), grad_and_value(plain)(w))
+        assert model.calls == calls
+
+
+def test_a_list_gets_what_every_lane_appends(graphs):
+    def loss(w, x):
+        log.append(value := (x * w).sin().mean())
+        return value
+
+    log, step = [], fpar.grad_and_value(loss, devices=CPUS, compile=True)
+    for _ in range(12):
+        step(randn(3), randn(9, 3))
+    assert len(log) == 36

@@ -60,6 +60,28 @@ def test_the_step_after_a_change_to_the_model_is_right(graphs, change):
     assert not torch.equal(before[0]["0.weight"], after[0]["0.weight"])
 
 
+@pytest.mark.parametrize("change", ["global hook", "forward", "code"])
+@pytest.mark.parametrize("direct", [False, True])
+def test_the_step_after_a_change_to_a_class_is_right(graphs, monkeypatch, request, change, direct):
+    class Sine(nn.Module):
+        def forward(self, x):
+            return x.sin()
+
+    model, w, x = nn.Sequential(nn.Tanh(), Sine()), randn(3), randn(9, 3)
+    call = model if direct else lambda x: functional_call(model, {}, x)
+    loss = lambda w, x: call(x * w).mean()
+    step = fpar.grad_and_value(loss, devices=CPUS, compile=True)
+    same(step(w, x), grad_and_value(loss)(w, x))
+    if change == "global hook":
+        hook = nn.modules.module.register_module_forward_hook(lambda *call: 2 * call[-1])
+        request.addfinalizer(hook.remove)
+    elif change == "forward":
+        monkeypatch.setattr(nn.Tanh, "forward", lambda _, x: x.exp())
+    else:  # IPython's autoreload does this.
+        Sine.forward.__code__ = (lambda self, x: x.cos()).__code__
+    same(step(w, x), grad_and_value(loss)(w, x))
+
+
 def test_numbers_and_tensors_in_a_closure_are_read_in_every_call(graphs):
     w, x, options = randn(3), randn(9, 3), {"times": 2}
     loss = lambda w, x: (factor * (x @ w + shift) * options["times"]).sin().mean()
