@@ -35,8 +35,8 @@ def generate(graph: fx.GraphModule, inputs: Sequence[Any]) -> Code:
     options: dict[str, Any] = {"fallback_random": True, "joint_custom_post_pass": _SaveDraws()}
     if all(x.is_cpu for x in inputs if isinstance(x, Tensor)):
         options |= {**_CPU_OPTIONS, "cpp.threads": torch.get_num_threads()}
-    # The cache on disk refuses graphs that call functions it does not know. Its key has the version
-    # of this folder in place of such code.
+    # The cache on disk refuses graphs that call functions it does not know. Its key has a hash of
+    # their source instead.
     options["unsafe_marked_cacheable_functions"] = {
         **torch._inductor.config.unsafe_marked_cacheable_functions,
         "fpar._torch.compiler.loss.gradients": _version(),
@@ -85,5 +85,6 @@ class _SaveDraws(CustomGraphPass):
 
 @functools.cache
 def _version() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    """Return a hash of the modules whose code the compiler runs as it generates a graph's."""
+    files = [Path(__file__).with_name(f"{name}.py") for name in ("dropout", "inductor", "loss")]
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

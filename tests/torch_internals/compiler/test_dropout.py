@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fpar
 from fpar._torch.compiler.dropout import random_bits
+from fpar._torch.compiler.inductor import keeps_order_of_draws
 from tests.compiling import failures, fresh_compiler, without_inductor
 from tests.helpers import CPUS, randn, same
 
@@ -115,9 +116,12 @@ def test_every_backward_uses_the_mask_of_its_forward(compiler, kind):
     w, x, dropout = randn(37, requires_grad=True), randn(30, 37), DROPOUTS[kind]
     fn = lambda w, x: dropout(x * w)
     y = fpar.data_parallel(fn, w, x, CPUS, compile=True)
-    for create_graph in True, False:
-        grads = torch.autograd.grad(y.sum(), w, create_graph=create_graph)
-        same(grads[0], y.sum(0) / w)
+    if keeps_order_of_draws():
+        same(torch.autograd.grad(y.sum(), w, create_graph=True)[0], y.sum(0) / w)
+    else:
+        with pytest.raises(RuntimeError, match="cannot repeat its random draws"):
+            torch.autograd.grad(y.sum(), w, create_graph=True)
+    same(torch.autograd.grad(y.sum(), w)[0], y.sum(0) / w)
 
     def loss(w, x):
         return (y := fn(w, x)).sum(), y
