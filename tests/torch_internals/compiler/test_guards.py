@@ -1,12 +1,15 @@
 """A stale graph never runs, and a valid one is not compiled again."""
 
 import functools
+import queue
 import sys
+import threading
 
 import pytest
 import torch
 from torch import nn
 from torch.func import functional_call, grad_and_value
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import fpar
 from tests.helpers import CPUS, randn, same
@@ -151,3 +154,27 @@ def test_a_loss_on_detached_parameters_is_one_graph(graphs):
     step = fpar.grad_and_value(loss, devices=CPUS, compile=True)
     same(step(params, x), grad_and_value(loss)(params, x))
     assert len(graphs) == 1
+
+
+def test_other_lanes_do_not_notice_that_one_is_compiling(graphs):
+    started, seen = threading.Event(), queue.Queue()
+    cosine = torch.compile(lambda x: x.cos(), backend="eager")
+    cosine(x := randn(3))
+
+    @torch.compiler.allow_in_graph
+    def pause(y):  # The compiler calls this, the second time under FX's tracer.
+        if get_proxy_mode() and not started.is_set():
+            started.set()
+            results.append(seen.get(timeout=30))
+        return y.sin()
+
+    def lane():
+        if fpar.axis_index() == 0:
+            return fpar.spmd(lambda y: pause(y), devices=["cpu"], compile=True)(x)
+        started.wait(30)
+        seen.put((bool(torch.compiler.is_compiling()), cosine(x)))
+
+    results = []
+    fpar.parallel_apply(lambda: cosine(x), devices=CPUS)
+    fpar.parallel_apply(lane, devices=CPUS[:2])
+    same(results, [(False, x.cos())])
