@@ -67,9 +67,9 @@ def heat(
         counts = {}
         for name in list(teams):
             with entered(name) as team:
-                seconds = team.time(1).seconds
-                if seconds < 2 * TURN:
-                    seconds = team.time(3 if seconds < TURN / 4 else 1).seconds
+                team.time(1)  # This step may compile.
+                if (seconds := team.time(1).seconds) < TURN / 4:
+                    seconds = team.time(3).seconds
                 counts[name] = math.ceil(TURN / seconds)
 
         for _ in range(rounds):

@@ -33,7 +33,7 @@ def needs_no_replica(module: nn.Module, given: dict[str, Any], lane: RunningLane
     for part in module.modules():
         if part._forward_hooks or part._forward_pre_hooks:
             return False
-        if part.training and isinstance(part, _NormBase) and part.track_running_stats:
+        if isinstance(part, _NormBase) and part.training and part.track_running_stats:
             return False
     tensors = [*module.named_parameters(), *module.named_buffers()]
     return all(name in given or tensor.device == lane.device for name, tensor in tensors)
