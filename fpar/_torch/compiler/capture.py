@@ -9,7 +9,7 @@ import types
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
@@ -34,6 +34,7 @@ from fpar._torch.here import here
 from fpar._torch.modules.call import in_a_frame
 from fpar._torch.patches import forward_mode, shared_compiles
 
+T = TypeVar("T")
 # Returns a context to hold open while compiled code runs, given that code's name.
 Observer = Callable[[str], AbstractContextManager[object]]
 
@@ -165,7 +166,7 @@ def _dynamo_options() -> dict[str, Any]:
     }
 
 
-def _call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _call(fn: Callable[..., T], args: tuple[Any, ...]) -> T:
     return fn(*args)
 
 
