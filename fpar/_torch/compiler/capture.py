@@ -16,6 +16,7 @@ import torch._dynamo
 from torch import fx
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo.types import ConvertFrameReturn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fpar._torch import copy_on_write
 from fpar._torch.compiler.graphs import CompiledGraph
@@ -56,7 +57,8 @@ class Compiler:
         )
         # The code that could not be compiled, by id, because copies of one code object are equal.
         self._failed: dict[int, types.CodeType] = {}
-        self._names: dict[int, str] = {}  # The user's function for each entry, by its code's id.
+        # The name of the user's function for each entry's code, by identity too.
+        self._names = WeakIdKeyDictionary()
         self._name = ""  # That of the function being compiled.
         self._has_modes = False  # Whether it was called under a `TorchFunctionMode`.
         self._notices: set[str] = set()
@@ -78,7 +80,7 @@ class Compiler:
         entries = self._entries.setdefault(source := _source_of(fn), {})
         if frame not in entries:
             entry = types.FunctionType(frame.__code__.replace(), frame.__globals__)
-            self._names[id(entry.__code__)] = getattr(source, "co_name", type(fn).__name__)
+            self._names[entry.__code__] = getattr(source, "co_name", type(fn).__name__)
             entries.setdefault(frame, self._dynamo(entry))
         try:
             return entries[frame](fn, *args)
@@ -92,15 +94,15 @@ class Compiler:
         @functools.wraps(self._convert)
         def convert(frame: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
             code = frame.f_code
-            if id(code) not in self._names and _is_fpars_own(frame):
+            if code not in self._names and _is_fpars_own(frame):
                 return ConvertFrameReturn()
             # Tracing opens the process's one level of forward mode, so no lane may be using that.
             with forward_mode.lock:
                 if id(code) in self._failed or not only_reverse_mode():
                     return _run_eagerly()
                 try:
-                    here.capturing = "whole" if id(code) in self._names else "part"
-                    self._name = self._names.get(id(code), _plain_name(code))
+                    here.capturing = "whole" if code in self._names else "part"
+                    self._name = self._names.get(code, _plain_name(code))
                     self._has_modes = has_function_mode()
                     with torch._dynamo.config.patch(_dynamo_options()):
                         return self._convert(frame, *args, **kwargs)
