@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import logging
 import types
@@ -61,6 +62,7 @@ class Compiler:
         self._names = WeakIdKeyDictionary()
         self._name = ""  # That of the function being compiled.
         self._has_modes = False  # Whether it was called under a `TorchFunctionMode`.
+        self._autograd_was_off = False
         self._notices: set[str] = set()
 
     def call(self, fn: Callable[..., Any], *args: Any) -> Any:
@@ -97,19 +99,27 @@ class Compiler:
             if code not in self._names and _is_fpars_own(frame):
                 return ConvertFrameReturn()
             # Tracing opens the process's one level of forward mode, so no lane may be using that.
-            with forward_mode.lock:
+            with forward_mode.lock, torch._C._PreserveDispatchKeyGuard():
                 if id(code) in self._failed or not only_reverse_mode():
                     return _run_eagerly()
                 try:
                     here.capturing = "whole" if code in self._names else "part"
                     self._name = self._names.get(code, _plain_name(code))
-                    self._has_modes = has_function_mode()
+                    self._has_modes, self._autograd_was_off = (
+                        has_function_mode(),
+                        _autograd_is_off(),
+                    )
                     with torch._dynamo.config.patch(_dynamo_options()):
                         return self._convert(frame, *args, **kwargs)
                 except Exception as error:
-                    return self._give_up(code, getattr(error, "inner_exception", error))
+                    result = self._give_up(code, getattr(error, "inner_exception", error))
                 finally:
                     here.capturing = None
+                # A failed trace can leave objects that set the thread's dispatch keys when they
+                # are freed. If that happened later, it could turn autograd off in other code.
+                if id(code) in self._failed:
+                    gc.collect()
+                return result
 
         return shared_compiles.as_part_of_dynamo(convert)
 
@@ -139,6 +149,8 @@ class Compiler:
             code = CompiledGraph(graph, inputs, written, marker)
         else:
             code = LossGraph(graph, inputs, mark)
+        if _autograd_is_off() != self._autograd_was_off:
+            raise RuntimeError("torch turned autograd off while it was tracing")
         watched = [i for i, value in enumerate(inputs) if copy_on_write.notes_reads(value)]
 
         def run(*inputs: Any) -> Any:
@@ -170,6 +182,10 @@ def _dynamo_options() -> dict[str, Any]:
 
 def _call(fn: Callable[..., T], args: tuple[Any, ...]) -> T:
     return fn(*args)
+
+
+def _autograd_is_off() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradOther)
 
 
 def _is_fpars_own(frame: Any) -> bool:

@@ -1,6 +1,7 @@
 """What the compiler cannot do runs eagerly, with the right answer."""
 
 import copy
+import gc
 import html
 from unittest import mock
 
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fpar
-from tests.helpers import CPUS, randn, run_script, same
+from tests.helpers import CPUS, TRANSFORMS, randn, run_script, same
 
 pytestmark = pytest.mark.slow
 
@@ -352,3 +353,14 @@ def test_a_list_gets_what_every_lane_appends(graphs):
     for _ in range(12):
         step(randn(3), randn(9, 3))
     assert len(log) == 36
+
+
+def test_a_failed_trace_leaves_nothing_that_turns_autograd_off_later(graphs):
+    def curvature(w, x):  # torch 2.13 fails to trace this.
+        hessian = TRANSFORMS["hessian"](lambda w, x: (x @ w).tanh().sum(0))
+        return torch.vmap(lambda row: hessian(w, row[None]))(x)
+
+    w, x = randn(2, 2), randn(7, 2)
+    same(fpar.data_parallel(curvature, w, x, ["cpu"], compile=True), curvature(w, x))
+    gc.collect()
+    assert (w.requires_grad_() * 2).requires_grad
