@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.pages import ROOT, assert_demo_learns, run_page
+from tests.helpers import run_script
+from tests.pages import ROOT, assert_demo_learns, code_of, run_page
 
 # Other tests run these. They need processes or a compiler, or are checked against one device.
 ELSEWHERE = {"distributed.md", "recipes.md", "compile.md"}
@@ -18,9 +19,10 @@ def test_page_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.inductor
-def test_the_page_on_compiling_runs(capsys):
-    run_page(ROOT / "docs/compile.md")
-    assert "of the lanes' computing, in loss" in capsys.readouterr().out
+@pytest.mark.timeout(300)
+def test_the_page_on_compiling_runs():
+    printed = run_script(code_of(ROOT / "docs/compile.md"), timeout=280)
+    assert "of the lanes' computing, in loss" in printed
 
 
 @pytest.mark.slow
