@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from torch import fx, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils import stateless
+from torch.utils._pytree import tree_leaves
 
 from fpar._torch.graph_writes import written
-from fpar._torch.here import RunningLane
+from fpar._torch.here import RunningLane, here
 from fpar._torch.modules import intercept, traced_changes
 
 if TYPE_CHECKING:  # Importing the compiler takes seconds.
@@ -67,14 +68,22 @@ def call(
 
 
 def _nodes(context: ComptimeContext) -> set[fx.Node]:
-    """Return the nodes of the Module's tensors and of all inputs, while `call` is being traced.
+    """Return the graph's nodes for the Module's tensors, while the compiler is tracing `call`.
 
-    The inputs include any tensors that the Module keeps in plain attributes and containers.
+    Those in plain attributes and containers are looked up among the graph's inputs, because torch
+    2.11 cannot trace a loop over a Module's `__dict__`. Under `compile=True` every input counts,
+    such as a `.grad`. Under the user's own `torch.compile` that could break a `fullgraph` function.
     """
+    module: Any = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
     proxies: Any = context.get_local("tensors").as_proxy()
+    held = set(map(id, tree_leaves([vars(part) for part in module.value.modules()])))
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    inputs = output.root_tracer.graph.find_nodes(op="placeholder")
-    return {proxy.node for proxy in proxies} | {n for n in inputs if n.meta["grapharg"].is_tensor}
+    return {proxy.node for proxy in proxies} | {
+        node
+        for node in output.root_tracer.graph.find_nodes(op="placeholder")
+        if node.meta["grapharg"].is_tensor
+        and (here.capturing or id(node.meta["grapharg"].example) in held)
+    }
 
 
 def _version(node: fx.Node) -> int:

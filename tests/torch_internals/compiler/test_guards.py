@@ -178,3 +178,9 @@ def test_other_lanes_do_not_notice_that_one_is_compiling(graphs):
     fpar.parallel_apply(lambda: cosine(x), devices=CPUS)
     fpar.parallel_apply(lane, devices=CPUS[:2])
     same(results, [(False, x.cos())])
+
+
+def test_a_module_that_writes_to_its_input_does_not_break_a_full_graph(graphs):
+    model, x = nn.ReLU(inplace=True), randn(9, 3)
+    fn = torch.compile(lambda p, x: functional_call(model, p, x), backend="eager", fullgraph=True)
+    same(fpar.data_parallel(fn, {}, x, CPUS), x.relu())
