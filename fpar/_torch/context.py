@@ -96,7 +96,7 @@ def has_function_mode() -> bool:
 
 def outside_checkpoint(fn: Callable[[], T]) -> T:
     """Call `fn` unseen by an enclosing `checkpoint`, which pairs tensors by the order of saving."""
-    if not (autograd._top_saved_tensors_default_hooks(False) or C._len_torch_dispatch_stack()):
+    if not (autograd._top_saved_tensors_default_hooks(False) or has_dispatch_mode()):
         return fn()
     with ExitStack() as stack:
         while hooks := autograd._top_saved_tensors_default_hooks(False):

@@ -75,7 +75,8 @@ class Seeds:
         """
         _make_current(self._caller)
 
-    @never_compiled  # The compiler calls this, so it must not be waited for under the lock.
+    # A lane that is compiling calls this. Waiting for the compiler under the lock would deadlock.
+    @never_compiled
     def base(self) -> int:
         """Return the seed that `advance_caller` draws, without advancing the caller's generator."""
         with self._lock:

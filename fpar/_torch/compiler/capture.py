@@ -105,10 +105,8 @@ class Compiler:
                 try:
                     here.capturing = "whole" if code in self._names else "part"
                     self._name = self._names.get(code, _plain_name(code))
-                    self._has_modes, self._autograd_was_off = (
-                        has_function_mode(),
-                        _autograd_is_off(),
-                    )
+                    self._has_modes = has_function_mode()
+                    self._autograd_was_off = _autograd_is_off()
                     with torch._dynamo.config.patch(_dynamo_options()):
                         return self._convert(frame, *args, **kwargs)
                 except Exception as error:

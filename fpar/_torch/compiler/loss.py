@@ -19,6 +19,7 @@ from fpar._torch.compiler import inductor
 from fpar._torch.compiler.embeddings import detach_lookups
 from fpar._torch.context import autocast_off
 from fpar._torch.graph import link
+from fpar._torch.graph_writes import example
 from fpar._torch.here import here
 
 
@@ -83,7 +84,7 @@ class LossGraph:
             add = graph.graph.call_function
             grads = add(gradients, (*mark.args, *leaves))
             detach = lambda node: graph.graph.call_method("detach", (node,))
-            is_tensor = lambda node: isinstance(node.meta.get("example_value"), Tensor)
+            is_tensor = lambda node: isinstance(example(node), Tensor)
             results = [detach(node) if is_tensor(node) else node for node in outputs]
             results += [lookup.indices for lookup in self._lookups]
             results += [add(operator.getitem, (grads, i)) for i in range(len(leaves))]
