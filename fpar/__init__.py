@@ -20,14 +20,18 @@ from fpar._collectives.whole_batch import whole_batch
 from fpar._devices.discovery import devices
 from fpar._functional import functional
 from fpar._maps import data_parallel, parallel_apply, pmap, spmd
+from fpar._mesh import Mesh
 from fpar._moves import gather, reduce, replicate, scatter
 from fpar._prefetch import prefetch
 from fpar._shards import Shards
 from fpar._trace import trace
 from fpar._training.api import grad_and_value
+from fpar._trees.dims import Dims
 from fpar._trees.mapping import tree_leaves, tree_map
 
 __all__ = [
+    "Dims",
+    "Mesh",
     "Shards",
     "all_gather",
     "all_reduce",

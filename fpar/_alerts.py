@@ -97,5 +97,5 @@ def _report_at_exit() -> None:
         with contextlib.suppress(Warning):
             try:
                 report_finished(wait=True)
-            except RuntimeError as error:
+            except (RuntimeError, ValueError) as error:
                 warn(str(error))

@@ -8,7 +8,8 @@ from types import TracebackType
 from typing import Any
 
 from fpar._comm.backend import Backend
-from fpar._devices.discovery import Devices, JobDevices, Streams, resolve_devices
+from fpar._devices.discovery import Devices, JobDevices, Streams
+from fpar._mesh import Mesh, flat_devices, grid_of, resolve_mesh
 from fpar._partition.argument import Argument
 from fpar._shards import Shards
 from fpar._threads.backend import thread_backend
@@ -37,13 +38,15 @@ def open_backend(
     """
     resident = [argument for argument in arguments if argument.plan.resident]
     if devices is None and resident:
-        devices = next(resident[0].shards())[1].devices
-    devices = resolve_devices(devices, caller)
+        held = [shards.devices for argument in resident for _, shards in argument.shards()]
+        devices = next((mesh for mesh in held if type(mesh) is Mesh), held[0])
+    devices = resolve_mesh(devices, caller)
     for argument in resident:
         argument.check_resident_on(devices)
-    if type(devices) is ProcessDevices:
-        return process_backend(caller, devices, streams, arguments, options, from_first_process)
-    return thread_backend(caller, devices, streams)
+    flat, grid = flat_devices(devices), grid_of(devices)
+    if type(flat) is ProcessDevices:
+        return process_backend(caller, flat, grid, streams, arguments, options, from_first_process)
+    return thread_backend(caller, flat, grid, streams)
 
 
 class Preparing:
@@ -79,6 +82,6 @@ class Preparing:
             leaves = flatten(self._trees, self._caller, "", None, is_shards)[0]
             found = [shards.devices for shards in filter(is_shards, leaves)]
         default = JobDevices.current if self._devices is None and not found else self._devices
-        for devices in *found, default:
+        for devices in map(flat_devices, [*found, default]):
             if isinstance(devices, ProcessDevices):
                 return announce_failure(self._caller, devices, error)

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fpar._devices.grid import Axes, Grid
+from fpar._trees.containers import open_container
+from fpar._trees.dims import Dims
 from fpar._trees.structure import flatten
 
 
@@ -16,7 +19,7 @@ class Split(NamedTuple):
     Attributes:
         axis: The axis of the devices. A list of devices has only axis 0.
         dim: The leaf's dimension, or "items" for a list whose items were scattered.
-        sizes: The length of each lane's piece.
+        sizes: The length of each lane's piece, after any other axis has split the dimension too.
     """
 
     axis: int
@@ -30,13 +33,24 @@ class LeafLayout(NamedTuple):
     The leaf is replicated over every axis that none of its splits names.
     """
 
-    shape: tuple[int, ...]  # This is empty for a list whose items were scattered.
+    shape: tuple[int, ...]  # This is empty for a split leaf that is not a plain tensor.
     splits: tuple[Split, ...] = ()
 
     @property
     def is_items(self) -> bool:
         """Whether the leaf is a list whose items were scattered."""
         return any(split.dim == "items" for split in self.splits)
+
+    def cuts(self) -> dict[int | str, tuple[Axes, tuple[int, ...]]]:
+        """Return, for each dimension that is split, its axes and its length in each lane."""
+        axes = lambda dim: tuple(split.axis for split in self.splits if split.dim == dim)
+        return {split.dim: (axes(split.dim), split.sizes) for split in self.splits}
+
+    def rule(self, grid: Grid) -> Any:
+        """Return the `dim` with which `scatter` makes this layout, and `gather` undoes it."""
+        if not grid.is_mesh:
+            return self.splits[0].dim if self.splits else None
+        return Dims(**{str(grid.names[split.axis]): split.dim for split in self.splits})
 
     def shape_in(self, lane: int) -> tuple[int, ...]:
         """Return the shape of the piece that this lane holds."""
@@ -49,13 +63,22 @@ class Layout:
 
     A layout passes unchanged through `tree_map` and `torch.func`, which may change the leaves'
     shapes. It therefore applies only to the leaves that still have the shapes that it describes.
+
+    Attributes:
+        is_local: Whether each process made its own entry, and knows only that entry's shapes.
     """
 
-    __slots__ = ("has_splits", "leaves")
+    __slots__ = ("has_splits", "is_local", "leaves")
 
-    def __init__(self, leaves: Mapping[str, LeafLayout]) -> None:
-        self.leaves = leaves
+    def __init__(self, leaves: Mapping[str, LeafLayout], is_local: bool = False) -> None:
+        self.leaves, self.is_local = leaves, is_local
         self.has_splits = any(leaf.splits for leaf in leaves.values())
+
+    def as_block(self, lanes: int) -> Layout:
+        """Return the layout for a job of `lanes` lanes, given that of this process's entry."""
+        repeated = lambda leaf: tuple(x._replace(sizes=x.sizes * lanes) for x in leaf.splits)
+        leaves = {path: leaf._replace(splits=repeated(leaf)) for path, leaf in self.leaves.items()}
+        return Layout(leaves, is_local=True)
 
     def describe(self, entries: Mapping[int, Any]) -> dict[str, LeafLayout | None]:
         """Return the layout of each tensor in `entries`, keyed by path.
@@ -72,6 +95,27 @@ class Layout:
                     leaf = next((items for start, items in lists if path.startswith(start)), None)
                 found[path] = leaf if found.get(path, leaf) is not None else None
         return found
+
+    def rules(self, entries: Mapping[int, Any], grid: Grid, unknown: int | None = 0) -> Any:
+        """Return the `dim` with which `gather` undoes this layout, as a prefix of an entry.
+
+        A tensor that the layout does not describe gets the rule `unknown`.
+        """
+        tensors = self.describe(entries)
+
+        def visit(node: Any, path: str) -> Any:
+            leaf = self.leaves.get(path)
+            if isinstance(node, Tensor) and not node.is_nested:
+                return known.rule(grid) if (known := tensors[path]) else unknown
+            if leaf is not None and leaf.splits and not leaf.shape:
+                return leaf.rule(grid)
+            if (opened := open_container(node)) is None:
+                return None
+            keys, label = opened[0].keys, opened[0].label
+            children = [visit(child, path + label(i)) for i, child in enumerate(opened[1])]
+            return children if isinstance(keys, range) else dict(zip(keys, children))
+
+        return visit(next(iter(entries.values())), "")
 
     def to_plain(self) -> dict[str, dict[str, Any]]:
         """Return the layout as built-in values, which is the form that pickles store."""

@@ -16,20 +16,24 @@ from fpar._devices.discovery import (
     Devices,
     Streams,
     resolve_device,
-    resolve_devices,
 )
 from fpar._devices.discovery import devices as default_devices
 from fpar._lanes.call import Call
 from fpar._lanes.compiled import check_compile, compiler_for_call
 from fpar._lanes.lane import Lane
+from fpar._mesh import resolve_mesh
 from fpar._partition.argument import Argument
-from fpar._partition.join import Rules, join, keep
-from fpar._partition.options import Sizes, check_dims
+from fpar._partition.join import Rules, keep
+from fpar._partition.join_mesh import join
+from fpar._partition.options import check_axes, check_dims
+from fpar._partition.partition import Role
+from fpar._partition.sizes import Sizes
 from fpar._partition.weights import check_weight, normalized_weights, weigh
 from fpar._shards import Shards
 from fpar._spans import span
 from fpar._threads.backward import backward_in_lanes
 from fpar._torch.compiling import eager
+from fpar._trees.dims import first_rule
 from fpar._trees.structure import flatten, is_single
 
 IN_WORDS = (None, "items")
@@ -115,6 +119,7 @@ def data_parallel(
         out_dims: A prefix of the output. An int concatenates along that dimension; `"items"`
             joins lists; `"sum"`, `"mean"`, `"max"` and `"min"` reduce over lanes; `"stack"` adds a
             dimension; `None` is for a value that is the same in each; `"keep"` gives `Shards`.
+            On a mesh, `Dims` gives one of these rules for each axis.
         sizes: As in `scatter`.
         weight: A function from a shard to its weight in a `"mean"`; its rows by default.
         pad: As in `gather`.
@@ -133,7 +138,7 @@ def data_parallel(
         batch = Argument(inputs, caller, "inputs", dims, copy=True)
         arguments = [Argument(params, caller, "params"), batch]
         backend = open_backend(caller, devices, streams, arguments, _common_options(rules, weight))
-        call = Call(backend, arguments, batch, sizes, skip_idle=True)
+        call = Call(backend, arguments, batch, sizes, role=Role.INPUTS)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
     return _map(call, fn, rules, weigh_args, output_device, compile)
 
@@ -164,7 +169,7 @@ def spmd(
     Args:
         fn: Called in each lane with its part of each argument. It must not write to an argument
             whose dim is `None`.
-        axis_name: A name that collectives in `fn` may refer to.
+        axis_name: A name for the axis, which collectives in `fn` may use. A `Mesh` has its own.
         devices: By default those of any `Shards`, or else `fpar.devices()`.
         in_dims: As `dim` in `scatter`, for the tuple of arguments.
         out_dims: As in `data_parallel`.
@@ -215,7 +220,7 @@ def pmap(
     Args:
         fn: Called in each lane with the mapped dimension removed. Keyword arguments go to every
             lane as they are.
-        axis_name: A name that collectives in `fn` may refer to.
+        axis_name: A name for the axis, which collectives in `fn` may use. A `Mesh` has its own.
         devices: By default those of any `Shards`, or else one for each entry: the first of the
             accelerators, or that many CPU lanes.
         in_dims: A prefix of the arguments: the mapped dimension, or `None` for all of a leaf.
@@ -239,18 +244,25 @@ def pmap(
             arguments = [argument, keywords] if keywords else [argument]
             lanes = devices or _one_each(arguments)
             backend = open_backend(caller, lanes, streams, arguments, options)
-            count, rows = len(backend.devices), argument.plan.rows
-            if rows not in (None, count):
-                raise ValueError(
-                    f"{caller}: {argument.path(argument.plan.first_split)} has {rows} entries "
-                    f"along its mapped dimension, but there are {count} devices. Reshape it, or "
-                    "use spmd."
-                )
-            batch, sizes = (None, None) if rows is None else (argument, [1] * count)
-            call = Call(backend, arguments, batch, sizes, axis_name=axis_name, keywords=keywords)
+            call = Call(backend, arguments, argument, axis_name=axis_name, keywords=keywords)
+            _check_one_entry_each(argument, call)
         return _map(call, fn, rules, None, None, compile)
 
     return named_after(fn, mapped)
+
+
+def _check_one_entry_each(argument: Argument, call: Call) -> None:
+    """Raise unless each of pmap's mapped dimensions has one entry for each lane along its axes."""
+    for position in argument.plan.extents:
+        for _, axes, sizes in call.partition.leaves[position].cuts:
+            if set(sizes) != {1}:
+                lanes = (
+                    f"lanes along {call.grid.describe(axes)}" if call.grid.is_mesh else "devices"
+                )
+                raise ValueError(
+                    f"pmap: {argument.path(position)} has {sum(sizes)} entries along its mapped "
+                    f"dimension, but there are {len(sizes)} {lanes}. Reshape it, or use spmd."
+                )
 
 
 def _common_options(rules: Rules, weight: object) -> dict[str, object]:
@@ -269,9 +281,11 @@ def _map(
 ) -> Any:
     """Run `fn` in the call's lanes, and join what it returns."""
     backend, device = call.backend, call.backend.output_device
-    if output_device is not None:
+    if output_device is not None or rules.dims.has_dims:
         with Preparing(backend.caller, backend.devices):
-            device = resolve_device(output_device, backend.caller, "output_device")
+            check_axes(rules.dims, call.grid, backend.caller)
+            if output_device is not None:
+                device = resolve_device(output_device, backend.caller, "output_device")
 
     def work(lane: Lane) -> Any:
         own = call.with_keywords(fn, lane.index)
@@ -289,11 +303,11 @@ def _map(
             results = backward_in_lanes(call, results)
         with span("move", "gather"):
             in_mean = functools.partial(_weights_in_mean, call, rules, weights)
-            return join(backend, results, "output", rules, device, in_mean)
+            return join(backend, call.grid, results, "output", rules, device, in_mean)
 
 
 def _keeps_any(dims: Any) -> bool:
-    return dims == "keep" or (not is_single(dims) and "keep" in flatten(dims, "", "")[0])
+    return "keep" in map(first_rule, [dims] if is_single(dims) else flatten(dims, "", "")[0])
 
 
 def _weigh(call: Call, weight: Callable[..., Any]) -> list[float]:
@@ -311,7 +325,7 @@ def _weights_in_mean(call: Call, rules: Rules, weights: list[float] | None) -> l
 
 def _one_each(arguments: list[Argument]) -> Sequence[torch.device] | None:
     """A default device for each entry of pmap's mapped dimension."""
-    rows = arguments[0].plan.rows
+    rows = next((min(x.values()) for _, x in arguments[0].plan.extents.values()), None)
     if any(argument.plan.resident for argument in arguments) or not rows:
         return None
     found = default_devices()
@@ -347,4 +361,4 @@ def _check_map(
             f'{caller}: axis_name is {axis_name!r:.60}, but must be a name such as "i". '
             "Pass devices by keyword."
         )
-    return None if devices is None else resolve_devices(devices, caller)
+    return None if devices is None else resolve_mesh(devices, caller)

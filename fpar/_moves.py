@@ -13,17 +13,28 @@ from fpar._comm.backend import Backend
 from fpar._devices.discovery import CPU, DeviceLike, Devices, Streams, resolve_device
 from fpar._devices.streams import CPU_PLACE
 from fpar._devices.transfer import move
+from fpar._mesh import flat_devices, grid_of
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
-from fpar._partition.join import Rules, join
-from fpar._partition.options import Sizes, check_dims, plan_sizes
-from fpar._shards import Shards, entries, make_shards
+from fpar._partition.join import Rules
+from fpar._partition.join_mesh import join
+from fpar._partition.options import check_axes, check_dims
+from fpar._partition.partition import Partition, Role
+from fpar._partition.sizes import Sizes, plan_partition
+from fpar._shards import Shards, entries, layout_of, make_shards
 from fpar._spans import span
 from fpar._torch.compiling import eager
 from fpar._trees.leaves import holds_tensors, is_sequence, keep_subclass
 from fpar._trees.mapping import map_together, tree_leaves
 from fpar._trees.reductions import check_op
 from fpar._trees.structure import Prefix, flatten
+
+
+class _DefaultDim(int):
+    """The type of `gather`'s default for `dim`, which is 0 unless a mesh's layout says more."""
+
+
+_BY_LAYOUT = _DefaultDim(0)
 
 
 @eager
@@ -44,11 +55,13 @@ def scatter(
 
     Args:
         tree: The batch. Its leaves must agree on the number of rows.
-        devices: One for each shard; `fpar.devices()` by default.
+        devices: One for each shard, or a `Mesh`; `fpar.devices()` by default.
         dim: The batch dimension, `None` to give every device all of a leaf, or `"items"` to deal
-            out a list. It may be a prefix of the tree.
+            out a list. It may be a prefix of the tree. On a mesh, `Dims` gives the dimension that
+            each axis splits, and leaves under it may differ in length.
         sizes: The rows for each device, or a function from the number of rows to those. By
-            default they are balanced, and some may be 0.
+            default they are balanced, and some may be 0. On a mesh, there is one for each lane
+            along the axes that split the rows.
         streams: A stream for each device to copy on.
     """
     with Preparing("scatter", devices, tree):
@@ -56,8 +69,8 @@ def scatter(
         argument = Argument(tree, "scatter", "tree", dims, copy=True)
         backend = open_backend("scatter", devices, streams, [argument])
     with backend:
-        rows = plan_sizes(argument, backend, sizes, strict=False)
-        return _distribute(argument, backend, rows, guard=False)
+        partition = plan_partition(argument, backend, backend.grid, Role.TREE, sizes)
+        return _distribute(argument, backend, partition, guard=False)
 
 
 @eager
@@ -80,7 +93,7 @@ def replicate(
 
     Args:
         tree: Usually parameters or optimizer state.
-        devices: One for each copy; `fpar.devices()` by default.
+        devices: One for each copy, or a `Mesh`; `fpar.devices()` by default.
         detach: Make the copies fresh leaves that an optimizer accepts. They require grad where
             the originals do.
         streams: A stream for each device to copy on.
@@ -105,7 +118,7 @@ def gather(
     shards: Any,
     device: DeviceLike | None = None,
     *,
-    dim: Any = 0,
+    dim: Any = _BY_LAYOUT,
     pad: Any = None,
     non_blocking: bool = False,
     streams: Streams | None = None,
@@ -122,13 +135,15 @@ def gather(
         device: Where the result goes; the first shard's device by default.
         dim: The dimension to concatenate along (0-d tensors are stacked), `"stack"` for a new
             leading one, `"items"` to join lists, or `None` for a value that is the same in every
-            shard. It may be a prefix of the tree.
+            shard. It may be a prefix of the tree, and may have `Dims`. If it is left out, `Shards`
+            that were scattered or replicated over a `Mesh` are joined as their layout says.
         pad: A value, or a prefix of values, to pad the other dimensions to the longest with.
         non_blocking: Do not wait for a result on the CPU. Synchronize before you read it.
         streams: A stream for each shard to copy on.
     """
     with Preparing("gather", (), shards):
-        dims = check_dims(dim, "gather", "dim", (None, "items", "stack"))
+        words = None, "items", "stack"
+        dims = Prefix("dim", dim) if dim is _BY_LAYOUT else check_dims(dim, "gather", "dim", words)
     return _join_all("gather", shards, device, Rules(dims, pad), non_blocking, streams)
 
 
@@ -146,7 +161,7 @@ def reduce(
     >>> fpar.reduce([torch.tensor([1, 2]), torch.tensor([10, 20])])
     tensor([11, 22])
 
-    The backward of a sum is `replicate`.
+    The backward of a sum is `replicate`. On a mesh, it combines the lanes of all axes.
 
     Args:
         shards: `Shards`, a plain list of trees, or a tree with `Shards` in it.
@@ -174,19 +189,19 @@ def _check_copyable(argument: Argument) -> None:
 def _distribute(
     argument: Argument,
     backend: Backend,
-    sizes: list[int] | None = None,
+    partition: Partition | None = None,
     *,
     guard: bool = True,
     trainable: Sequence[int] = (),
 ) -> Shards[Any]:
     """Deliver the argument as `Shards`. The leaves at the `trainable` positions require grad."""
     with span("move", backend.caller):
-        delivery = Delivery(argument, backend, sizes, guard=guard)
+        delivery = Delivery(argument, backend, partition, guard=guard)
         for leaves in delivery.leaves.values():
             for position in trainable:
                 leaves[position].requires_grad_()
         trees = {lane: backend.from_lane(lane, tree) for lane, tree in delivery.trees.items()}
-    return make_shards(trees, backend.devices, argument.layout(sizes))
+    return make_shards(trees, backend.devices, argument.layout(partition))
 
 
 def _join_all(
@@ -229,6 +244,13 @@ def _with_shards(tree: Any, caller: str) -> Any:
     return Shards(tree, [first[0].device if first else CPU for first in firsts])
 
 
+def _default_dims(shards: Shards[Any]) -> Prefix:
+    grid, layout = grid_of(shards.devices), layout_of(shards)
+    if layout is None or not grid.is_mesh:
+        return Prefix("dim", 0)
+    return Prefix("dim", layout.rules(entries(shards), grid), has_dims=True)
+
+
 def _join_shards(
     caller: str,
     shards: Shards[Any],
@@ -238,15 +260,19 @@ def _join_shards(
     non_blocking: bool,
     streams: Streams | None,
 ) -> Any:
-    with Preparing(caller, shards.devices):
+    devices = flat_devices(shards.devices) if rules.dims.option == "op" else shards.devices
+    with Preparing(caller, devices):
+        if rules.dims.value is _BY_LAYOUT:
+            rules = rules._replace(dims=_default_dims(shards))
+        check_axes(rules.dims, grid_of(devices), caller)
         options = {rules.dims.option: rules.dims.value, "pad": rules.pad}
-        backend = open_backend(caller, shards.devices, streams, (), options)
+        backend = open_backend(caller, devices, streams, (), options)
     with backend:
         trees = {lane: backend.to_lane(lane, tree) for lane, tree in entries(shards).items()}
         if not (non_blocking and target is CPU):
-            return join(backend, trees, name, rules, target or backend.output_device)
+            return join(backend, backend.grid, trees, name, rules, target or backend.output_device)
         # The CPU cannot join tensors that it has not waited for, so they are joined first.
         download = lambda tensors: move(tensors, CPU_PLACE, non_blocking=True)
         return map_together(
-            download, join(backend, trees, name, rules, backend.output_device), caller
+            download, join(backend, backend.grid, trees, name, rules, backend.output_device), caller
         )

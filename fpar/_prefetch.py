@@ -11,10 +11,13 @@ import torch
 
 from fpar._backends import Preparing, open_backend
 from fpar._devices import streams
-from fpar._devices.discovery import Devices, JobDevices, resolve_devices
+from fpar._devices.discovery import Devices
+from fpar._mesh import local_lanes, resolve_mesh
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
-from fpar._partition.options import Sizes, check_dims, plan_sizes
+from fpar._partition.options import check_dims
+from fpar._partition.partition import Role
+from fpar._partition.sizes import Sizes, plan_partition
 from fpar._shards import Shards, make_shards
 from fpar._spans import span
 from fpar._torch.compiling import eager
@@ -48,7 +51,7 @@ def prefetch(
 
     Args:
         batches: A `DataLoader` or any iterable. It runs in your thread, and may reuse its buffers.
-        devices: One device for each shard; `fpar.devices()` by default.
+        devices: One device for each shard, or a `Mesh`; `fpar.devices()` by default.
         depth: How many batches to read ahead of the one in use.
         dim: As in `scatter`.
         sizes: As in `scatter`.
@@ -61,7 +64,7 @@ def prefetch(
     if not is_integer(depth) or depth < 1:
         error = ValueError if is_integer(depth) else TypeError
         raise error(f"{_CALLER}: depth is {depth!r:.60}. Use a positive int.")
-    lanes = resolve_devices(devices, _CALLER)
+    lanes = resolve_mesh(devices, _CALLER)
     dims = check_dims(dim, _CALLER, "dim", (None, "items"))
     kind = _SizedBatches if isinstance(batches, Sized) else _Batches
     return kind(batches, depth, lambda batch: _send(batch, lanes, dims, sizes))
@@ -128,7 +131,6 @@ def _send(
     """Start scattering one batch."""
     with Preparing(_CALLER, devices):
         argument = Argument(batch, _CALLER, "batch", dims, copy=True)
-    local = devices.local if isinstance(devices, JobDevices) else range(len(devices))
     # A tensor that is already on an accelerator, or that autograd tracks, must stay on the caller's
     # streams.
     use_side_streams = all(
@@ -138,7 +140,7 @@ def _send(
         i: streams.side_place(devices[i], streams.PREFETCH)
         if use_side_streams
         else streams.current(devices[i])
-        for i in local
+        for i in local_lanes(devices)
     }
     lane_streams = [places[i].stream if i in places else None for i in range(len(devices))]
     with span("move", _CALLER), contextlib.ExitStack() as stack:
@@ -147,10 +149,10 @@ def _send(
         for place in places.values():
             stack.enter_context(streams.on(place))
         backend = stack.enter_context(open_backend(_CALLER, devices, lane_streams, [argument]))
-        rows = plan_sizes(argument, backend, sizes, strict=False)
-        trees = Delivery(argument, backend, rows).trees
+        partition = plan_partition(argument, backend, backend.grid, Role.TREE, sizes)
+        trees = Delivery(argument, backend, partition).trees
     trees = {i: _copy_arrays(tree) for i, tree in trees.items()}
-    shards = make_shards(trees, backend.devices, argument.layout(rows))
+    shards = make_shards(trees, backend.devices, argument.layout(partition))
     return _InFlight(shards, {p.device: streams.Event(p) for p in places.values() if p.stream})
 
 

@@ -12,6 +12,7 @@ import torch
 from fpar._devices.discovery import CPU, MAX_LANES, Devices, JobDevices, parse_device
 from fpar._display import shards as display
 from fpar._layout import Layout
+from fpar._mesh import Mesh, arrange, describe_devices, grid_of, grid_of_shape, local_lanes
 from fpar._torch import pytree
 from fpar._torch.callers import called_by_optimizer
 from fpar._trees.structure import flatten
@@ -42,7 +43,7 @@ class Shards(Sequence[T]):
 
     Args:
         values: One tree for each device, already on that device. The trees may differ in structure.
-        devices: The devices, which may repeat.
+        devices: The devices, which may repeat, or a `Mesh`.
         like: `Shards` whose layout to use. Each tensor in `values` must have the same path and
             shape as a tensor in `like`.
     """
@@ -61,7 +62,9 @@ class Shards(Sequence[T]):
             raise TypeError(f"Shards: values must be a list, not a {type(values).__name__}.")
         if isinstance(devices, str) or not isinstance(devices, Iterable):
             raise TypeError(f"Shards: devices must be a list of devices, not {devices!r:.60}.")
-        self._devices = devices if isinstance(devices, JobDevices) else _parse_devices(devices)
+        self._devices = (
+            devices if isinstance(devices, JobDevices | Mesh) else _parse_devices(devices)
+        )
         # A job's Shards cannot be made into a list, because only this process's entry is readable.
         values = values if isinstance(values, Shards) else list(values)
         if len(values) != len(self._devices):
@@ -69,12 +72,12 @@ class Shards(Sequence[T]):
                 f"Shards: there are {len(values)} values for {len(self._devices)} devices. "
                 "Pass one value for each device."
             )
-        self._values = {lane: values[lane] for lane in _local_lanes(self._devices)}
+        self._values = {lane: values[lane] for lane in local_lanes(self._devices)}
         self._layout = None if like is None else _inherit_layout(like, self)
 
     @property
     def devices(self) -> Sequence[torch.device]:
-        """The device of each entry."""
+        """The device of each entry. For `Shards` on a mesh, this is the `Mesh`."""
         return self._devices
 
     def __len__(self) -> int:
@@ -120,35 +123,44 @@ class Shards(Sequence[T]):
         return make_shards(copy.deepcopy(self._values, memo), self._devices, self._layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # There are two stored formats, and every later release must be able to open both. Each
+        # There are three stored formats, and every later release must be able to open all. Each
         # begins with a call of the constructor. In format 1, the state is a list with one of each
         # lane's own tensors. After loading, that tensor's device shows where `map_location` has
         # moved the lane. Format 2 stores the same list as "witnesses", and adds the layout.
+        # Format 3 adds the shape of a mesh, and its layout may be None.
         values = list(self)
         state: object = list(map(_tensor_on, self._devices, values))
-        if self._layout is not None:
-            state = {"format": 2, "witnesses": state, "layout": self._layout.to_plain()}
+        layout = self._layout and self._layout.to_plain()
+        if isinstance(self._devices, Mesh):
+            state = {"format": 3, "witnesses": state, "layout": layout, "mesh": self._devices.shape}
+        elif layout is not None:
+            state = {"format": 2, "witnesses": state, "layout": layout}
         return Shards, (values, [str(device) for device in self._devices]), state
 
     def __setstate__(self, state: Any) -> None:
-        witnesses = state
+        witnesses, grid = state, grid_of(self._devices)
         if isinstance(state, dict):
-            if state["format"] != 2:
+            if state["format"] not in (2, 3):
                 raise ValueError(
                     f"Shards: these were stored in format {state['format']}, by a later release. "
                     "Upgrade fpar."
                 )
-            witnesses, self._layout = state["witnesses"], Layout.from_plain(state["layout"])
-        self._devices = tuple(
+            witnesses = state["witnesses"]
+            if state["layout"] is not None:
+                self._layout = Layout.from_plain(state["layout"])
+            if "mesh" in state:
+                grid = grid_of_shape(state["mesh"])
+        devices = tuple(
             device if tensor is None else CPU if tensor.is_cpu else tensor.device
             for device, tensor in zip(self._devices, witnesses, strict=True)
         )
+        self._devices = arrange(devices, grid)
 
     def __repr__(self) -> str:
-        return display.as_text(self._values, self._devices)
+        return display.as_text(self._values, self._devices, grid_of(self._devices), self._layout)
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._values, self._devices)
+        return display.as_html(self._values, self._devices, grid_of(self._devices), self._layout)
 
 
 def make_shards(
@@ -183,6 +195,11 @@ def _inherit_layout(like: object, shards: Shards[Any]) -> Layout | None:
         )
     if (layout := like._layout) is None:
         return None
+    if layout.has_splits and grid_of(like.devices) != grid_of(shards.devices):
+        raise ValueError(
+            f"Shards: like is split over {describe_devices(like.devices)}, but devices is "
+            f"{describe_devices(shards.devices)}. Pass like.devices as the devices."
+        )
     original = layout.describe(like._values)
     for path, leaf in layout.describe(shards._values).items():
         if leaf is None and original.get(path, True):
@@ -198,11 +215,6 @@ def _is_optimizer_entry(entry: object) -> bool:
     if isinstance(entry, tuple):
         return len(entry) == 2 and isinstance(entry[0], str)
     return isinstance(entry, torch.Tensor) or (isinstance(entry, dict) and "params" in entry)
-
-
-def _local_lanes(devices: Sequence[torch.device]) -> Sequence[int]:
-    """Return the lanes that this process runs."""
-    return devices.local if isinstance(devices, JobDevices) else range(len(devices))
 
 
 def _tensor_on(device: torch.device, tree: Any) -> torch.Tensor | None:
@@ -249,12 +261,12 @@ class _Context:
         return hash(self.devices)
 
     def __repr__(self) -> str:
-        return repr(self.devices)
+        return describe_devices(self.devices)
 
 
 def _unflatten(values: Iterable[Any], context: _Context) -> Shards[Any]:
     return make_shards(
-        dict(zip(_local_lanes(context.devices), values)), context.devices, context.layout
+        dict(zip(local_lanes(context.devices), values)), context.devices, context.layout
     )
 
 

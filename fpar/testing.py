@@ -11,18 +11,21 @@ from torch import Tensor
 
 from fpar._backends import open_backend
 from fpar._devices.discovery import Devices
-from fpar._layout import Split
 from fpar._maps import IN_WORDS, OUT_WORDS, check_function, data_parallel
+from fpar._mesh import flat_devices, grid_of
 from fpar._moves import gather
 from fpar._partition.argument import Argument
-from fpar._partition.options import check_dims, plan_sizes
+from fpar._partition.options import check_dims
+from fpar._partition.partition import Role
+from fpar._partition.resident import batch_dims
+from fpar._partition.sizes import plan_partition
 from fpar._partition.weights import check_weight
 from fpar._shards import entries, layout_of
 from fpar._testing.causes import likely_cause, race_message
 from fpar._testing.compare import first_difference, state_difference
 from fpar._testing.copy_check import check_links
 from fpar._testing.state import SharedState
-from fpar._testing.trial import CALLER, Result, Trial
+from fpar._testing.trial import CALLER, Piece, Result, Trial
 from fpar._trees.leaves import is_number
 from fpar._trees.mapping import tree_leaves
 from fpar._trees.rows import balanced
@@ -65,7 +68,8 @@ def assert_matches_one_device(
         params: As in `data_parallel`.
         inputs: A batch of two rows or more. Seven or more make a better test.
         devices: By default `fpar.devices()`, repeated if necessary to make three lanes. A single
-            device is always repeated.
+            device is always repeated. With a `Mesh`, the unsplit call runs on a mesh of one device
+            with the same axes, so that `fn` may name them.
         rtol: The relative tolerance. By default 1e-8 for float64, 1e-4 for float32, 1e-2 for
             float16 and 5e-2 for bfloat16.
         atol: The absolute tolerance. By default `rtol` times the leaf's largest magnitude.
@@ -81,7 +85,7 @@ def assert_matches_one_device(
         raise ValueError(f'{CALLER}: there is no output to compare outside "stack" and "keep".')
     start = f"{CALLER}: with the rows split as {trial.options['sizes']},"
     # Only threads can race. A job's devices are not a tuple, and its processes share no objects.
-    if unsplit.temporary and type(trial.devices) is tuple:
+    if unsplit.temporary and type(flat_devices(trial.devices)) is tuple:
         raise AssertionError(
             f"{start} the result depends on the lanes' timing.\n"
             f"Likely cause: {race_message(unsplit.temporary[0])}"
@@ -125,10 +129,12 @@ def _plan_trial(
     dims = check_dims(options.get("in_dims", 0), CALLER, "in_dims", IN_WORDS)
     shared, batch = Argument(params, CALLER, "params"), Argument(inputs, CALLER, "inputs", dims)
     backend = open_backend(CALLER, devices, None, [shared, batch])
-    pieces: dict[str, Split] = {}
+    pieces: dict[str, Piece] = {}
     if shared.plan.resident:
         params = _gather_params(shared, pieces)
     if batch.plan.resident:
+        if (resident := batch_dims(batch, dims, backend.grid)) is not dims:
+            dims, options = resident, {**options, "in_dims": resident.value}
         inputs = gather(inputs, dim=dims.value)
         batch = Argument(inputs, CALLER, "inputs", dims)
     lanes, sizes = backend.devices, options.get("sizes")
@@ -137,11 +143,16 @@ def _plan_trial(
     )
     if may_add_lanes and len(lanes) < (3 if devices is None else 2):
         lanes = (tuple(lanes) * 3)[:3]
+    partition = plan_partition(batch, backend, backend.grid, Role.INPUTS, sizes)
+    axes, blocks = partition.blocks[0] if partition.blocks else ((0,), ())
     if sizes is None:
-        sizes = _uneven_sizes(batch.plan.rows or 0, len(lanes))
-    else:
-        sizes = plan_sizes(batch, backend, sizes, strict=True) or []
-    if sum(map(bool, sizes)) < 2:
+        count = backend.grid.size(axes) if backend.grid.is_mesh else len(lanes)
+        blocks = tuple(_uneven_sizes(sum(blocks), count))
+    sizes = list(blocks)
+    if backend.grid.is_mesh and not partition.blocks:
+        sizes = None
+    # Along the other axes of a mesh, the lanes divide the work even if they have the same rows.
+    elif sum(map(bool, sizes)) < 2 and len(lanes) == len(sizes):
         raise ValueError(
             f"{CALLER}: the rows of inputs are split as {sizes}, which would prove nothing. Pass "
             "rows for at least two lanes."
@@ -154,21 +165,23 @@ def _plan_trial(
     )
 
 
-def _gather_params(params: Argument, pieces: dict[str, Split]) -> Any:
+def _gather_params(params: Argument, pieces: dict[str, Piece]) -> Any:
     """Return the parameters with their `Shards` gathered.
 
-    For each leaf that was scattered and not replicated, this adds its split to `pieces`.
+    For each leaf that was scattered and not replicated, this adds how it was split to `pieces`.
     """
     leaves = list(params.leaves)
     for position, shards in params.shards():
         layout, name = layout_of(shards), params.path(position)
-        known = layout.describe(entries(shards)) if layout else {}
-        splits = {p: x.splits[0] for p, x in known.items() if x and x.splits and not x.is_items}
-        pieces.update({name + path: split for path, split in splits.items()})
-        structure = flatten(next(iter(entries(shards).values())), CALLER, "")[2]
-        dims = [splits[path].dim if path in splits else None for path in structure.paths()]
+        grid, dims = grid_of(shards.devices), None
+        if layout and layout.has_splits:
+            known = layout.describe(entries(shards))
+            dims = layout.rules(entries(shards), grid, unknown=None)
+            for path, leaf in layout.leaves.items():
+                if leaf.splits and (leaf.is_items or known.get(path)):
+                    pieces[name + path] = Piece.of(leaf, grid)
         try:
-            leaves[position] = gather(shards, dim=structure.build(dims) if splits else None)
+            leaves[position] = gather(shards, dim=dims)
         except ValueError as error:
             raise AssertionError(
                 f"{CALLER}: the replicas in {name} are not the same ({error})\nLikely cause: they "
@@ -180,7 +193,7 @@ def _gather_params(params: Argument, pieces: dict[str, Split]) -> Any:
 def _uneven_sizes(rows: int, lanes: int) -> list[int]:
     """Return unequal sizes, because equal shards would hide a wrongly weighted mean."""
     sizes = balanced(rows, lanes)
-    if sizes[0] == sizes[-1] and rows > 2:
+    if sizes[0] == sizes[-1] and rows > 2 and lanes > 1:
         sizes[0] += 1
         sizes[-1] -= 1
     return sizes

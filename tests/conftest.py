@@ -17,8 +17,9 @@ def pytest_addoption(parser):
         "--backend",
         choices=["native", "sim", "gloo"],
         default="native",
-        help="sim installs the simulated accelerator; gloo runs the contract in three processes",
+        help="sim installs the simulated accelerator; gloo runs the contract in a job",
     )
+    parser.addoption("--processes", type=int, default=3, help="how many processes that job has")
     parser.addoption(
         "--compile", action="store_true", help="make compile=True the default, without Inductor"
     )
@@ -31,7 +32,7 @@ def pytest_cmdline_main(config):
             raise pytest.UsageError("--backend=gloo starts its own processes. Leave out -n.")
         from tests.distributed.jobs import run_pytest
 
-        return run_pytest(config.invocation_params.args)
+        return run_pytest(config.invocation_params.args, config.getoption("--processes"))
 
 
 def pytest_configure(config):

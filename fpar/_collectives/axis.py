@@ -1,28 +1,42 @@
-"""The running map as a lane sees it."""
+"""The axes of the running maps as a lane sees them."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 
+from fpar._collectives.nested import OuterCommunicator, ProductCommunicator
 from fpar._collectives.replay import replayable
+from fpar._comm.communicator import Communicator
+from fpar._devices.grid import Axes, Grid
 from fpar._lanes.lane import Lane, current_lane
 from fpar._torch.graph import backward_id
+
+# This stands for the batch axes of the innermost map, whatever their names are.
+BATCH_AXES = object()
 
 
 @replayable
 def axis_index(axis_name: Hashable = None) -> int:
-    """This lane's number, from 0.
+    """This lane's position along an axis, from 0.
 
     >>> list(fpar.parallel_apply(fpar.axis_index, devices=["cpu"] * 3))
     [0, 1, 2]
+
+    Args:
+        axis_name: The axis, which may be left out if there is only one. For a tuple of names, the
+            lanes are numbered with the last name changing fastest.
     """
-    return running_lane("axis_index", axis_name).communicator.rank
+    return find_communicator("axis_index", running_lane("axis_index"), axis_name, False).rank
 
 
 @replayable
 def axis_size(axis_name: Hashable = None) -> int:
-    """The number of lanes that are running. Those skipped for want of rows do not count."""
-    return running_lane("axis_size", axis_name).communicator.size
+    """The number of lanes along an axis, or along a tuple of axes.
+
+    Lanes that were skipped because they had no rows do not count.
+    """
+    return find_communicator("axis_size", running_lane("axis_size"), axis_name, False).size
 
 
 @replayable
@@ -31,13 +45,21 @@ def row_offset(axis_name: Hashable = None) -> int:
 
     >>> fpar.spmd(lambda x: fpar.row_offset(), devices=["cpu"] * 3, out_dims="stack")(torch.ones(7))
     tensor([0, 3, 5])
+
+    Args:
+        axis_name: An axis of the map whose batch is meant; by default the innermost map's.
     """
-    lane = running_lane("row_offset", axis_name)
-    return sum(lane.call.known_rows("row_offset")[: lane.communicator.rank]) + lane.rows_done
+    lane = running_lane("row_offset")
+    if axis_name is not None:
+        names = _names("row_offset", lane, axis_name)
+        while names[0] not in lane.call.grid.names and lane.call.parent:
+            lane = lane.call.parent
+    lane.call.known_rows("row_offset")
+    return lane.call.partition.row_offset(lane.index) + lane.rows_done
 
 
-def running_lane(caller: str, axis_name: Hashable, collective: bool = False) -> Lane:
-    """The lane that called `caller`, after checking the axis and that collectives may be used."""
+def running_lane(caller: str) -> Lane:
+    """The lane that called `caller`."""
     lane = current_lane()
     if lane is None and backward_id() >= 0:
         raise RuntimeError(
@@ -50,13 +72,80 @@ def running_lane(caller: str, axis_name: Hashable, collective: bool = False) -> 
             f"{caller}: called outside a map. It works only in a function that spmd, pmap, "
             "data_parallel, grad_and_value or parallel_apply is running, in the lane's own thread."
         )
-    if axis_name is not None and axis_name != lane.call.axis_name:
-        raise ValueError(
-            f"{caller}: axis_name is {axis_name!r:.60}, but the innermost running map's is "
-            f"{lane.call.axis_name!r}. Use that, or leave it out."
-        )
-    if collective and lane.call.no_collectives:
-        raise RuntimeError(
-            f"{caller}: collectives cannot be used here: {lane.call.no_collectives}."
-        )
     return lane
+
+
+def find_communicator(
+    caller: str, lane: Lane, axis_name: Hashable, collective: bool = True
+) -> Communicator:
+    """The lane's communicator for the user's `axis_name`.
+
+    Args:
+        collective: Whether the lanes are going to meet, which they cannot always do.
+    """
+    grid = lane.call.grid
+    if axis_name is BATCH_AXES:
+        return _own_axes(caller, lane, lane.call.partition.batch_axes, collective)
+    if axis_name is not None:
+        return _named_axes(caller, lane, _names(caller, lane, axis_name), collective)
+    if len(grid.sizes) > 1:
+        raise ValueError(
+            f"{caller}: the mesh has the axes {grid.describe()}, so axis_name must say which to "
+            f"use. Pass one name, such as {grid.names[-1]!r}, or a tuple of names."
+        )
+    return _own_axes(caller, lane, (0,), collective)
+
+
+def _names(caller: str, lane: Lane, axis_name: Hashable) -> tuple[Hashable, ...]:
+    """The user's `axis_name` as a tuple, after checking that running maps have those axes."""
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    known, outer = lane.call.grid.names, lane.call.parent
+    while outer is not None:
+        known, outer = outer.call.grid.names + known, outer.call.parent
+    for i, name in enumerate(names):
+        if name is None or name not in known:
+            named = tuple(dict.fromkeys(name for name in known if name is not None))
+            remedy = "The running map's axis has no name, so leave axis_name out."
+            if named:
+                remedy = f"Use one of the running maps' axes: {', '.join(map(repr, named))}."
+            raise ValueError(f"{caller}: axis_name is {name!r:.60}, which is no axis. {remedy}")
+        if name in names[:i]:
+            raise ValueError(f"{caller}: axis_name has the axis {name!r} twice. Name it once.")
+    if not names:
+        raise ValueError(f"{caller}: axis_name is empty. Name at least one axis.")
+    return names
+
+
+def _named_axes(
+    caller: str, lane: Lane, names: tuple[Hashable, ...], collective: bool
+) -> Communicator:
+    grid, parent = lane.call.grid, lane.call.parent
+    axes, outer_names = _look_up(grid, names)
+    if not outer_names or parent is None:
+        return _own_axes(caller, lane, axes, collective)
+    outer = OuterCommunicator(
+        _own_axes(caller, lane, grid.axes, collective),
+        _named_axes(caller, parent, outer_names, collective),
+    )
+    if not axes:
+        return outer
+    own = _own_axes(caller, lane, axes, collective)
+    return ProductCommunicator(outer, own, tuple(map((outer_names + own.grid.names).index, names)))
+
+
+@functools.lru_cache(maxsize=256)
+def _look_up(grid: Grid, names: tuple[Hashable, ...]) -> tuple[Axes, tuple[Hashable, ...]]:
+    """The grid's axes that have these names, and the names that it does not have."""
+    axes = tuple(grid.names.index(name) for name in names if name in grid.names)
+    return axes, tuple(name for name in names if name not in grid.names)
+
+
+def _own_axes(caller: str, lane: Lane, axes: Axes, collective: bool) -> Communicator:
+    call = lane.call
+    if collective and call.has_micro_batch and not set(axes).isdisjoint(call.partition.row_axes):
+        where = f"over {call.grid.describe(axes)}" if call.grid.is_mesh else "here"
+        raise RuntimeError(
+            f"{caller}: collectives cannot be used {where}: with micro_batch, a lane never has its "
+            "whole shard at once."
+        )
+    return lane.communicator_over(axes)

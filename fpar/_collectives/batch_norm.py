@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fpar._collectives.axis import BATCH_AXES
 from fpar._collectives.operands import Operands
 from fpar._collectives.replay import has_all_rows, replayable, replaying
 from fpar._lanes.lane import current_lane
@@ -118,7 +119,7 @@ def _normalise(
 @replayable
 def _psum(statistics: Any) -> Any:
     """`psum`, under a name that the user will know in an error."""
-    operands = Operands("sync_batch_norm", statistics, None)
+    operands = Operands("sync_batch_norm", statistics, BATCH_AXES)
     return operands.result(operands.all_reduce(operands.tensors), sum)
 
 

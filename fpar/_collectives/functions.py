@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._collectives.axis import running_lane
+from fpar._collectives.axis import find_communicator, running_lane
 from fpar._collectives.operands import Operands
 from fpar._collectives.replay import replayable
 from fpar._comm.signature import Signature
+from fpar._devices.grid import Grid, with_axes
 from fpar._devices.streams import current
 from fpar._devices.zeros import zeros_with_no_gradient, zeros_with_zero_gradient
 from fpar._partition.weights import as_weight, normalized_weights
 from fpar._trees import rows
-from fpar._trees.leaves import is_integer
+from fpar._trees.leaves import is_array, is_integer
 from fpar._trees.reductions import check_op, combine, mean_from_sum, summable, widened
 
 
@@ -31,6 +32,11 @@ def psum(tree: Any, axis_name: Hashable = None) -> Any:
 
     >>> fpar.pmap(fpar.psum, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
     tensor([6, 6, 6])
+
+    Args:
+        tree: Tensors and numbers.
+        axis_name: The axis to sum over, or a tuple of axes. It may be left out if the running map
+            has only one. It may also name an axis of a map that encloses the running one.
     """
     return _reduce(Operands("psum", tree, axis_name), "sum")
 
@@ -45,7 +51,7 @@ def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | Non
 
     Args:
         tree: Tensors and numbers.
-        axis_name: If given, it must be the running map's.
+        axis_name: As in `psum`.
         weight: This lane's weight, a constant; by default all count alike. A lane of weight 0
             adds nothing, even if its value is NaN.
     """
@@ -54,7 +60,9 @@ def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | Non
     operands = Operands("pmean", tree, axis_name, "weight=...")
     rank, size = operands.communicator.rank, operands.communicator.size
     weights = operands.all_gather_object(as_weight(weight, "pmean", rank))
-    parts = normalized_weights(weights, operands.lane.call.rows, [1] * size)
+    shares = None if any(weights) else operands.lane.call.rows
+    by_rows = shares and list(map(shares.__getitem__, operands.communicator.lanes))
+    parts = normalized_weights(weights, by_rows, [1] * size)
     tensors = operands.tensors if parts[rank] else zeros_with_no_gradient(operands.tensors)
     terms = [tensor * parts[rank] for tensor in tensors]
     mean = lambda values: sum(part * value for part, value in zip(parts, values) if part)
@@ -96,7 +104,7 @@ def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bo
 
     Args:
         tree: Tensors and numbers.
-        axis_name: If given, it must be the running map's.
+        axis_name: As in `psum`.
         dim: Where to stack them.
         tiled: Concatenate along `dim` instead, on which lanes may differ in length.
     """
@@ -118,20 +126,26 @@ def psum_scatter(
 
     Args:
         tree: Tensors.
-        axis_name: If given, it must be the running map's.
+        axis_name: As in `psum`.
         dim: The dimension with one entry for each lane, which is removed.
         tiled: Split `dim` into `scatter`'s balanced pieces instead.
     """
     options = f"dim={dim}, tiled={bool(tiled)}"
     operands = Operands("psum_scatter", tree, axis_name, options, plain="convert")
     operands.check_dim("dim", dim, one_each=not tiled)
-    columns = _divide(map(summable, operands.tensors), dim, tiled, operands.communicator.size)
+    columns = _divide(map(summable, operands.tensors), dim, tiled, operands.communicator.grid)
     return operands.result(operands.reduce_scatter(columns))
 
 
 @replayable
 def all_to_all(
-    tree: Any, axis_name: Hashable = None, *, split_dim: int, concat_dim: int, tiled: bool = False
+    tree: Any,
+    axis_name: Hashable = None,
+    *,
+    split_dim: int,
+    concat_dim: int,
+    tiled: bool = False,
+    sizes: Sequence[int] | Tensor | None = None,
 ) -> Any:
     """Send part *j* to lane *j*, and join what arrives. Its backward swaps the two dimensions.
 
@@ -142,20 +156,32 @@ def all_to_all(
 
     Args:
         tree: Tensors.
-        axis_name: If given, it must be the running map's.
+        axis_name: As in `psum`.
         split_dim: The dimension with one entry for each lane, which is removed.
         concat_dim: Where the parts that arrive are stacked.
         tiled: Split into balanced pieces and concatenate instead. Lanes may then differ in length
             along `concat_dim`.
+        sizes: How many entries along `split_dim` go to each lane. Every lane gives its own sizes,
+            so lanes may differ in length along `split_dim` too. It implies `tiled`.
     """
-    options = f"split_dim={split_dim}, concat_dim={concat_dim}, tiled={bool(tiled)}"
+    tiled, has_sizes = bool(tiled) or sizes is not None, sizes is not None
+    options = f"split_dim={split_dim}, concat_dim={concat_dim}, "
+    options += "sizes=..." if has_sizes else f"tiled={tiled}"
     operands = Operands("all_to_all", tree, axis_name, options, plain="convert")
-    operands.check_dim("split_dim", split_dim, one_each=not tiled)
+    operands.check_dim("split_dim", split_dim, one_each=not tiled, uneven=has_sizes)
     operands.check_dim("concat_dim", concat_dim, uneven=tiled)
+    counts = _check_counts(operands, sizes, split_dim) if has_sizes else None
     everyone = range(operands.communicator.size)
-    columns = _divide(operands.tensors, split_dim, tiled, len(everyone))
-    arrived = operands.all_to_all(columns, everyone, everyone)
-    return operands.result([_assemble(parts, concat_dim, tiled) for parts in zip(*arrived)])
+    columns = _divide(operands.tensors, split_dim, tiled, operands.communicator.grid, counts)
+    arrived = list(zip(*operands.all_to_all(columns, everyone, everyone)))
+    for name, parts in zip(operands.names(), arrived) if has_sizes else ():
+        lengths = [part.shape[split_dim] for part in parts]
+        if (split_dim - concat_dim) % parts[0].ndim and len(set(lengths)) > 1:
+            raise ValueError(
+                f"{name} arrives in parts of {lengths} entries along split_dim={split_dim}, which "
+                "cannot be joined along another dimension. Make concat_dim the same as split_dim."
+            )
+    return operands.result([_assemble(parts, concat_dim, tiled) for parts in arrived])
 
 
 @replayable
@@ -166,12 +192,15 @@ def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int,
     >>> fpar.pmap(shift, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
     tensor([0, 1, 2])
 
+    The lanes' tensors must have the same dtypes, but their shapes may differ. A lane gets its
+    sender's shapes, or zeros in its own.
+
     Args:
         tree: Tensors and numbers.
-        axis_name: If given, it must be the running map's.
+        axis_name: As in `psum`.
         perm: Pairs of source and destination lanes. No lane may be either one twice.
     """
-    size = running_lane("ppermute", axis_name).communicator.size
+    size = find_communicator("ppermute", running_lane("ppermute"), axis_name).size
     try:
         pairs = sorted((operator.index(source), operator.index(to)) for source, to in perm)
     except (TypeError, ValueError):
@@ -183,10 +212,12 @@ def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int,
                 "most once and a destination at most once."
             )
     operands = Operands("ppermute", tree, axis_name, f"perm={pairs}", plain="convert")
-    rank = operands.communicator.rank
+    operands.signature, rank = operands.signature.without_shapes(), operands.communicator.rank
     to = [destination for source, destination in pairs if source == rank]
     senders = [source for source, destination in pairs if destination == rank]
     arrived = _send(operands, to, senders)[0]
+    if operands.lane.on_ppermute is not None:
+        operands.lane.on_ppermute(arrived)
     return operands.result(arrived if senders else zeros_with_zero_gradient(arrived))
 
 
@@ -209,11 +240,12 @@ def pbroadcast(tree: Any, axis_name: Hashable = None, *, source: int = 0) -> Any
 @replayable
 def barrier(axis_name: Hashable = None) -> None:
     """Wait until every lane is here, and has finished the work that it gave its device."""
-    lane = running_lane("barrier", axis_name, collective=True)
+    lane = running_lane("barrier")
+    communicator = find_communicator("barrier", lane, axis_name)
     for stream in {lane.place.stream, current(lane.device).stream}:
         if stream is not None:
             stream.synchronize()
-    lane.communicator.all_gather_object(Signature("barrier"), None)
+    communicator.all_gather_object(Signature(with_axes("barrier", communicator.grid)), None)
 
 
 def _reduce(operands: Operands, op: str) -> Any:
@@ -248,15 +280,37 @@ def _send(operands: Operands, to: Sequence[int], senders: Sequence[int]) -> list
     return operands.all_to_all([operands.tensors] * len(to), to, senders)
 
 
-def _divide(tensors: Iterable[Tensor], dim: int, tiled: bool, count: int) -> list[list[Tensor]]:
-    """Cut each tensor into `count` parts, and return a column of parts for each lane."""
+def _check_counts(operands: Operands, sizes: Any, dim: int) -> list[int]:
+    """The user's `sizes` as a list, after checking that they divide every tensor along `dim`."""
+    count = operands.communicator.size
+    sizes = sizes.tolist() if isinstance(sizes, Tensor) or is_array(sizes) else sizes
+    if not isinstance(sizes, Sequence) or not all(map(is_integer, sizes[: count + 1])):
+        raise TypeError(f"all_to_all: sizes must be one int for each lane, not {sizes!r:.80}.")
+    if len(sizes) != count or min(sizes) < 0:
+        raise ValueError(
+            f"{operands.signature.action}: sizes is {sizes!r:.80}, but there are {count} lanes. "
+            "Pass a count from 0 up for each."
+        )
+    for name, tensor in zip(operands.names(), operands.tensors):
+        if tensor.shape[dim] != sum(sizes):
+            raise ValueError(
+                f"{name} has {tensor.shape[dim]} entries along split_dim={dim}, but sizes "
+                f"{list(sizes)} add up to {sum(sizes)}. Send each entry to exactly one lane."
+            )
+    return list(map(int, sizes))
+
+
+def _divide(
+    tensors: Iterable[Tensor], dim: int, tiled: bool, grid: Grid, sizes: list[int] | None = None
+) -> list[list[Tensor]]:
+    """Cut each tensor as `scatter` would, or by `sizes`, and return a column for each lane."""
     parts = [
-        rows.cut(tensor, dim, rows.balanced(tensor.shape[dim], count))
+        rows.cut(tensor, dim, sizes or grid.divide([tensor.shape[dim]], grid.axes))
         if tiled
         else tensor.unbind(dim)
         for tensor in tensors
     ]
-    return [[leaf[lane] for leaf in parts] for lane in range(count)]
+    return [[leaf[lane] for leaf in parts] for lane in grid.lanes]
 
 
 def _assemble(parts: Sequence[Tensor], dim: int, tiled: bool) -> Tensor:

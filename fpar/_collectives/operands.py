@@ -10,8 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fpar._collectives.axis import running_lane
+from fpar._collectives.axis import find_communicator, running_lane
 from fpar._comm.signature import Signature
+from fpar._devices.grid import with_axes
 from fpar._torch.linear import Columns
 from fpar._trees.leaves import holds_tensors, is_array, is_integer, is_number
 from fpar._trees.plans import PlanCache
@@ -92,8 +93,8 @@ class Operands:
         plain: Plain = "reduce",
     ) -> None:
         self.caller = caller
-        self.lane = lane = running_lane(caller, axis_name, collective=True)
-        self.communicator = lane.communicator
+        self.lane = lane = running_lane(caller)
+        self.communicator = find_communicator(caller, lane, axis_name)
         self._leaves, self._plan = leaves, plan = _plans.get(
             tree, _NO_PREFIX, caller, plain, lane.device
         )
@@ -101,7 +102,8 @@ class Operands:
         described = plan.described
         if plan.constants:
             described = *[(plan.paths[i], _describe(leaves[i])) for i in plan.constants], *described
-        self.signature = Signature(f"{caller}({options})" if options else caller, described)
+        action = with_axes(f"{caller}({options})" if options else caller, self.communicator.grid)
+        self.signature = Signature(action, described)
 
     def names(self) -> list[str]:
         """The start of an error message about each tensor."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fpar._collectives.axis import BATCH_AXES
 from fpar._collectives.operands import Operands
 from fpar._collectives.replay import has_all_rows, replayable, with_all_rows
 from fpar._lanes.lane import current_lane
@@ -60,6 +61,12 @@ def whole_batch(
             )
     dims = [check_dims(in_dims, _CALLER, "in_dims", (None,))]
     dims.append(check_dims(out_dims, _CALLER, "out_dims", (None,)))
+    for prefix in dims:
+        if prefix.has_dims:
+            raise TypeError(
+                f"{_CALLER}: {prefix.option} has Dims, but the rows are always gathered over the "
+                "batch axes. Use the dimension that has the rows, or None."
+            )
     return _WholeBatch(modules, *dims)
 
 
@@ -213,13 +220,12 @@ def _gather(
     gathered: list[Tensor | None] = [None] * len(tensors)
     places: dict[int, _Rows] = {}
     batch = [i for i, tensor in enumerate(tensors) if not _is_weight(tensor)]
-    seed = Operands(_CALLER, (), None, f"in_dims={[dims[i] for i in batch]}").all_gather_object(
-        seed
-    )[0]
+    options = f"in_dims={[dims[i] for i in batch]}"
+    seed = Operands(_CALLER, (), BATCH_AXES, options).all_gather_object(seed)[0]
     for dim in sorted({dims[i] for i in batch}):
         # The names sort in this order, and errors show them.
         chosen = {f"tensor argument {i:3}": i for i in batch if dims[i] == dim}
-        operands = Operands(_CALLER, {name: tensors[i] for name, i in chosen.items()}, None)
+        operands = Operands(_CALLER, {name: tensors[i] for name, i in chosen.items()}, BATCH_AXES)
         operands.check_dim("in_dims", dim, uneven=True)
         for i, parts in zip(chosen.values(), operands.all_gather()):
             sizes, lane = [part.shape[dim] for part in parts], operands.communicator.rank

@@ -8,8 +8,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from fpar._comm.communicator import Communicator
+from fpar._comm.communicator import BackendCommunicator
 from fpar._comm.moves import Moves
+from fpar._devices.grid import Grid
 
 
 class Reducer(Protocol):
@@ -17,11 +18,12 @@ class Reducer(Protocol):
 
     def backward(
         self,
-        communicator: Communicator,
+        lane: int,
         loss: Tensor,
         scale: float,
         replicas: list[Tensor],
         pieces: list[Tensor],
+        has_collectives: bool,
     ) -> None:
         """In a lane, run the step's last backward, which is that of `scale * loss`.
 
@@ -29,10 +31,14 @@ class Reducer(Protocol):
             replicas: The leaves whose gradients are summed over lanes. Their `.grad` may hold the
                 gradients of earlier micro-batches, and is None afterwards.
             pieces: The leaves whose gradients are not summed, and stay in their `.grad`.
+            has_collectives: Whether the lane has used any, so that its backward may too.
         """
 
     def add_loss(self, lane: int, loss: Tensor) -> None:
         """In a lane, after `backward`, give the lane's detached term of the total loss."""
+
+    def losses(self) -> list[Tensor]:
+        """Every lane's term of the total loss, on the output device. Call this before `result`."""
 
     def result(self) -> tuple[Tensor, list[Tensor | None]]:
         """The total loss and each replica's gradient, on the output device.
@@ -48,12 +54,12 @@ class Backend(Moves):
     is_distributed = False  # Whether the lanes are the processes of a job.
 
     @abstractmethod
-    def subset(self, lanes: Sequence[int]) -> Backend:
-        """A back end with only these lanes, numbered from 0."""
+    def subset(self, lanes: Sequence[int], grid: Grid) -> Backend:
+        """A back end with only these lanes, which are numbered from 0 and form `grid`."""
 
     @abstractmethod
-    def communicators(self) -> list[Communicator]:
-        """A new communicator for each lane that this process runs, for one run of the lanes."""
+    def communicators(self, grid: Grid) -> list[BackendCommunicator]:
+        """For one run, a new communicator over all axes for each lane that this process runs."""
 
     @abstractmethod
     def reducer(self) -> Reducer:

@@ -17,8 +17,10 @@ from torch import Tensor
 from typing_extensions import Self
 
 from fpar._devices import streams
+from fpar._devices.grid import Grid
 from fpar._devices.streams import Place
 from fpar._devices.transfer import broadcast, move, reduce
+from fpar._mesh import arrange, grid_of
 from fpar._trees.mapping import map_together
 from fpar._trees.structure import Prefix
 
@@ -30,11 +32,12 @@ class Moves(ABC):
 
     Args:
         caller: The public function, for errors.
-        devices: The device of each lane.
+        devices: The device of each lane. It is a `Mesh` if the user passed one.
         places: The device and stream of each lane that this process runs.
         output_device: Where global results go by default.
 
     Attributes:
+        grid: The axes of `devices`.
         with_streams: Those of `places` that have a stream.
     """
 
@@ -46,7 +49,7 @@ class Moves(ABC):
         output_device: torch.device,
     ) -> None:
         self.caller, self.devices, self.places = caller, devices, places
-        self.output_device = output_device
+        self.grid, self.output_device = grid_of(devices), output_device
         self.with_streams = [place for place in places.values() if place.stream is not None]
 
     @abstractmethod
@@ -123,8 +126,9 @@ class Moves(ABC):
 class LocalMoves(Moves):
     """The moves for lanes that are all in this process."""
 
-    def __init__(self, caller: str, places: Sequence[Place]) -> None:
-        devices = tuple([place.device for place in places])
+    def __init__(self, caller: str, places: Sequence[Place], grid: Grid | None = None) -> None:
+        devices: Sequence[torch.device] = tuple([place.device for place in places])
+        devices = devices if grid is None else arrange(devices, grid)
         super().__init__(caller, devices, dict(enumerate(places)), devices[0])
         self._places = places
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 _SAME_ORDER = "Every lane must make the same collective calls in the same order, in backward too."
@@ -16,6 +17,9 @@ class Signature(NamedTuple):
     def renamed(self, action: str) -> Signature:
         return Signature(action, self.leaves)
 
+    def without_shapes(self) -> Signature:
+        return Signature(self.action, tuple([leaf[:2] for leaf in self.leaves]))
+
 
 def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error!s:.300}"
@@ -25,6 +29,12 @@ def describe_absence(waiter: int, signature: Signature, absent: int, error: str 
     """The message for a lane that waits for one that has returned, or has raised `error`."""
     why = f"returned without it. {_SAME_ORDER}" if error is None else f"raised {error}"
     return f"lane {waiter} called {signature.action}, but lane {absent} {why}"
+
+
+def describe_deadlock(waits: Iterable[tuple[int, str]]) -> str:
+    """The message for lanes that wait for each other in different groups, given their actions."""
+    doing = [f"lane {lane} called {action}" for lane, action in sorted(waits)]
+    return f"the lanes wait for each other on different axes: {', '.join(doing[:8])}. {_SAME_ORDER}"
 
 
 def describe_mismatch(a: int, ours: Signature, b: int, theirs: Signature) -> str:

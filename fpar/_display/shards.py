@@ -7,29 +7,36 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fpar._display import style
+from fpar._devices.grid import Grid
+from fpar._display import mesh, style
 from fpar._display.summary import MAX_ROWS, Leaf, Path, TreeSummary, summarize
+from fpar._layout import Layout
 
 _TEXT_ROWS = 12
 _LANES_LISTED = 8  # With more lanes than this, differing lengths are shown as a range.
 _LEVELS = 6  # Containers that are nested more deeply than this get no heading row.
-_COLOURS = "#4c8edb", "#eb9b34", "#47ab76", "#d9649b", "#9178dd", "#3bb3c3", "#b5ad3c", "#de6b55"
 
 
-def as_text(values: Mapping[int, object], devices: Sequence[torch.device]) -> str:
+def as_text(
+    values: Mapping[int, object], devices: Sequence[torch.device], grid: Grid, layout: Layout | None
+) -> str:
     """Return the repr of `Shards` that hold `values`, which are keyed by lane."""
     lanes = summarize(values, devices)
-    paths, where = _paths(lanes)[:_TEXT_ROWS], _where(lanes, devices)
+    paths, where = _paths(lanes)[:_TEXT_ROWS], _where(lanes, devices, grid)
+    blocks = mesh.blocks_as_text(values, grid, layout)
     if paths == [()]:
-        return f"Shards({' '.join(filter(None, _describe_leaf(lanes, ())))}, on {where})"
+        line = f"Shards({' '.join(filter(None, _describe_leaf(lanes, ())))}, on {where})"
+        return "\n".join([line, *blocks])
     rows = [(style.clip(_joined(path), 60) or "·", *_describe_leaf(lanes, path)) for path in paths]
     lines = [f"Shards of {_roots(paths)} on {where}, {_total(lanes)}", *style.columns(rows)]
     if omitted := _omitted(lanes, paths):
         lines.append(f"  {omitted}")
-    return "\n".join(lines)
+    return "\n".join(lines + blocks)
 
 
-def as_html(values: Mapping[int, object], devices: Sequence[torch.device]) -> str:
+def as_html(
+    values: Mapping[int, object], devices: Sequence[torch.device], grid: Grid, layout: Layout | None
+) -> str:
     """Return the notebook display of `Shards` that hold `values`, which are keyed by lane."""
     lanes = summarize(values, devices)
     paths = _paths(lanes)[:MAX_ROWS]
@@ -42,11 +49,13 @@ def as_html(values: Mapping[int, object], devices: Sequence[torch.device]) -> st
     roots = "" if paths == [()] else f"of {_roots(paths)} "
     columns = ["", "", "", "text-align:right", "width:25%;min-width:70px;padding-right:0"]
     blocks = [
-        "<b>Shards</b> " + style.faint(f"{roots}on {_where(lanes, devices)}, {_total(lanes)}"),
-        style.bar(zip([n / total for n in sizes], _COLOURS, labels), 12) if total else "",
-        style.legend(zip(_COLOURS, labels)) if total else "",
+        "<b>Shards</b> "
+        + style.faint(f"{roots}on {_where(lanes, devices, grid)}, {_total(lanes)}"),
+        style.bar(zip([n / total for n in sizes], style.COLOURS, labels), 12) if total else "",
+        style.legend(zip(style.COLOURS, labels)) if total else "",
         style.table(_tree_rows(lanes, paths, groups), columns),
         style.faint(_omitted(lanes, paths)),
+        mesh.blocks_as_html(values, grid, layout),
     ]
     return style.panel(blocks, 720)
 
@@ -68,7 +77,7 @@ def _tree_rows(
                 headed.add(path[:end])
                 rows.append([name, style.faint(style.clip(path[end].container, 40)), "", "", ""])
         text, remarks = _describe_leaf(lanes, path)
-        parts = [(n / largest, colour, "") for n, colour in zip(sizes[path], _COLOURS)]
+        parts = [(n / largest, colour, "") for n, colour in zip(sizes[path], style.COLOURS)]
         total = sum(sizes[path])
         weight = [style.faint(style.memory(total)), style.bar(parts, 7)] if total else ["", ""]
         rows.append([name if path else "", style.code(text), style.faint(remarks), *weight])
@@ -113,8 +122,13 @@ def _roots(paths: list[Path]) -> str:
     return style.clip(" or ".join(dict.fromkeys(path[0].container for path in paths if path)), 60)
 
 
-def _where(lanes: dict[int, TreeSummary], devices: Sequence[torch.device]) -> str:
-    """Describe the devices, such as `2 × cpu`."""
+def _where(lanes: dict[int, TreeSummary], devices: Sequence[torch.device], grid: Grid) -> str:
+    """Describe the devices and any axes, such as `4 × cpu as data=2, model=2`."""
+    where = _devices(lanes, devices)
+    return f"{where} as {mesh.describe_shape(grid)}" if grid.is_mesh else where
+
+
+def _devices(lanes: dict[int, TreeSummary], devices: Sequence[torch.device]) -> str:
     names = [f"{n:,} × {d}" if n > 1 else str(d) for d, n in Counter(devices).items()]
     where = ", ".join(names) if len(names) <= 4 else f"{names[0]} … {names[-1]}"
     if len(lanes) < len(devices):
@@ -137,7 +151,7 @@ def _omitted(lanes: dict[int, TreeSummary], shown: list[Path]) -> str:
 
 def _colour_groups(lanes: list[int]) -> list[list[int]]:
     """Divide the lanes into groups of neighbours, with at most one group for each colour."""
-    width = -(-len(lanes) // len(_COLOURS)) or 1
+    width = -(-len(lanes) // len(style.COLOURS)) or 1
     return [lanes[start : start + width] for start in range(0, len(lanes), width)]
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from html import escape
 
+COLOURS = "#4c8edb", "#eb9b34", "#47ab76", "#d9649b", "#9178dd", "#3bb3c3", "#b5ad3c", "#de6b55"
 TRACK = "rgba(128,128,128,0.16)"
 _PLAIN = "background:none;border:none;color:inherit;font-size:inherit"
 

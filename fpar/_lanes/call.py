@@ -12,6 +12,8 @@ from typing_extensions import Self
 
 from fpar import _alerts as alerts
 from fpar._comm.backend import Backend
+from fpar._devices.grid import Grid
+from fpar._lanes.agreement import check_same_rows
 from fpar._lanes.lane import Lane, current_lane
 from fpar._lanes.lock import FREE
 from fpar._lanes.run import Run
@@ -20,7 +22,8 @@ from fpar._lanes.state.merge import merge
 from fpar._lanes.state.table import StateTable
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
-from fpar._partition.options import Sizes, plan_sizes
+from fpar._partition.partition import Partition, Role, without_idle_lanes
+from fpar._partition.sizes import Sizes, plan_partition
 from fpar._spans import span
 from fpar._torch import transforms
 from fpar._torch.context import jit_tracing, outside_checkpoint
@@ -29,6 +32,7 @@ from fpar._torch.random import SplitGenerators
 
 T = TypeVar("T")
 
+_NO_BATCH = Argument((), "", "")
 _HAS_STATE = "a lane has copies of a Module's tensors"
 
 
@@ -39,11 +43,14 @@ class Call:
         arguments: The arguments of the user's function.
         batch: The one among `arguments` that has the rows.
         sizes: The user's option of that name.
-        skip_idle: Leave out the lanes that would get no rows, unless they hold pieces of a weight.
+        role: What the batch is to the function. With `Role.INPUTS`, the lanes that would get no
+            rows are left out, unless lanes hold pieces of a weight.
+        axis_name: The name for the axis of a plain list of devices.
         keywords: The one among `arguments` that has the keyword arguments. It comes last.
 
     Attributes:
         backend: The back end of the lanes that run, which leaves out the idle ones.
+        grid: The axes of those lanes.
         active: The user's numbers for those lanes, if any lane is idle.
         parent: The lane that makes this call, if it is nested in another.
         depth: How many torch.func transforms enclose the call.
@@ -52,7 +59,7 @@ class Call:
         args: For each lane, the positional arguments of its function.
         flags: What this process asks to have done after the lanes. After `run`, what any asks.
         used_collectives: After `run`, whether the lanes exchanged any tensors.
-        no_collectives: The reason why collectives cannot be used, if they cannot.
+        has_micro_batch: Whether `micro_batch` is set, so that lanes with other rows cannot meet.
         micro_batches: Whether a lane calls the user's function more than once.
         sums_losses: Whether the lanes' losses are added up, rather than averaged.
         state: The lanes' copies of Module state, once a lane has called a Module.
@@ -60,11 +67,12 @@ class Call:
 
     active: list[int] | None = None
     used_collectives = False
-    no_collectives: str | None = None
+    has_micro_batch = False
     micro_batches = False
     sums_losses = False
     state: StateTable | None = None
-    _rows: list[int] | None = None
+    _partition: Partition | None = None
+    _may_have_unequal_rows = False
 
     def __init__(
         self,
@@ -72,10 +80,9 @@ class Call:
         arguments: Sequence[Argument],
         batch: Argument | None = None,
         sizes: Sizes | None = None,
-        *,
-        skip_idle: bool = False,
-        axis_name: Hashable = None,
+        role: Role = Role.ARGUMENTS,
         keywords: Argument | None = None,
+        axis_name: Hashable = None,
     ) -> None:
         prepare()
         if jit_tracing():
@@ -83,34 +90,43 @@ class Call:
                 f"{backend.caller}: torch.jit.trace follows one thread, and would take the other "
                 "lanes' results for constants. Trace the function itself."
             )
-        self.backend, self.arguments, self.axis_name = backend, arguments, axis_name
-        self._uncounted, self._keywords = batch, keywords
+        self.backend, self.arguments, self._keywords = backend, arguments, keywords
+        self.grid = grid = _named(backend, axis_name)
+        self._batch = batch = batch or _NO_BATCH
         # Resident rows are counted only when they are needed. In a job that is always, because
         # counting takes a message, which a lane could not send by itself later on.
-        needs_rows = skip_idle or sizes is not None or backend.is_distributed
-        if batch is not None and (needs_rows or batch.plan.rows is not None):
-            self._rows, self._uncounted = plan_sizes(batch, backend, sizes, strict=skip_idle), None
-            if skip_idle and not (all(self._rows) if self._rows else batch.plan.resident):
-                self._skip_idle_lanes(batch)
-        self.generators = SplitGenerators(len(self.backend.devices))
+        needs_rows = role is Role.INPUTS or sizes is not None or backend.is_distributed
+        if needs_rows or grid.is_mesh or batch.plan.extents or batch.plan.has_dims:
+            self._partition = partition = plan_partition(batch, backend, grid, role, sizes)
+            shares = partition.shares
+            if role is Role.INPUTS and not (all(shares) if shares else batch.plan.resident):
+                self._skip_idle_lanes(batch, partition)
+            if role is Role.INPUTS and batch.plan.resident:
+                self._may_have_unequal_rows = bool(self._partition.replica_axes)
+        axes = self._partition.batch_axes if self._partition else (0,)
+        self.generators = SplitGenerators(self.grid.positions(axes))
         self.parent, self.depth = current_lane(), transforms.depth()
         self.differentiable = torch.is_grad_enabled()
         self.flags: set[str] = set()
 
-    def _skip_idle_lanes(self, batch: Argument) -> None:
-        if not any(other.has_pieces() for other in self.arguments if other is not batch):
-            rows = self._rows
-            self.active = [i for i, count in enumerate(rows or ()) if count] or [0]
-            self._rows = rows and [rows[i] for i in self.active]
-            self.backend = self.backend.subset(self.active)
+    def _skip_idle_lanes(self, batch: Argument, partition: Partition) -> None:
+        has_pieces = any(other.has_pieces() for other in self.arguments if other is not batch)
+        if partition.batch_axes and not has_pieces:
+            self.active, self._partition = without_idle_lanes(batch.plan, partition)
+            self.grid = self._partition.grid
+            self.backend = self.backend.subset(self.active, self.grid)
+
+    @property
+    def partition(self) -> Partition:
+        """How the batch is divided over the lanes."""
+        if self._partition is None:
+            self._partition = plan_partition(self._batch, self.backend, self.grid, Role.ARGUMENTS)
+        return self._partition
 
     @property
     def rows(self) -> list[int] | None:
-        """The number of rows in each lane, if that is known."""
-        if (batch := self._uncounted) is not None:
-            self._rows = plan_sizes(batch, self.backend, None, strict=False)
-            self._uncounted = None
-        return self._rows
+        """Each lane's share of the batch, if that is known. On one axis, this is its rows."""
+        return self.partition.shares
 
     def known_rows(self, purpose: str) -> list[int]:
         """`rows`, or an error which says that `purpose` needs them."""
@@ -130,8 +146,10 @@ class Call:
                 alerts.report_finished()
             with span("move", "scatter"):
                 for argument in self.arguments:
-                    delivery = Delivery(argument, backend, self._rows, self.active, self.generators)
-                    self.deliveries.append(delivery)
+                    options = self._partition, self.active, self.generators
+                    self.deliveries.append(Delivery(argument, backend, *options))
+                    if argument is self._batch and self._may_have_unequal_rows:
+                        check_same_rows(backend, self.partition, self.deliveries[-1])
         except BaseException as error:
             backend.__exit__(type(error), error, error.__traceback__)
             raise
@@ -157,7 +175,8 @@ class Call:
             if delivery.argument.plan.shared:
                 shared += shared_tensors(delivery, backend)
         lock_statuses = dict.fromkeys(backend.places, FREE)
-        for (index, place), communicator in zip(backend.places.items(), backend.communicators()):
+        communicators = backend.communicators(self.grid)
+        for (index, place), communicator in zip(backend.places.items(), communicators):
             lanes.append(lane := Lane(self, index, place, lock_statuses))
             lane.communicator = communicator
         run = Run(backend, lanes, work).results
@@ -165,7 +184,7 @@ class Call:
         if self.state is not None and self.state.entries:
             self.flags.add(_HAS_STATE)
         self.flags = backend.finish(self.flags)
-        self.used_collectives = lanes[0].communicator.sequence_number > 0
+        self.used_collectives = any(lane.used_collectives for lane in lanes)
         for tensors in shared:
             tensors.check_unchanged(self.state)
         return dict(zip(backend.places, results))
@@ -195,7 +214,7 @@ class Call:
             if not isinstance(error, KeyboardInterrupt):  # After one, a lane may still be running.
                 # An autograd graph may keep this call alive, but should not keep its tensors.
                 del self.arguments, self.deliveries, self.args
-                self.state = self._uncounted = self._keywords = None
+                self.state, self._keywords, self._batch = None, None, _NO_BATCH
             error = traceback = None  # They lead back to this frame.
 
     def _update_modules(self, table: StateTable) -> None:
@@ -208,3 +227,16 @@ class Call:
         if table.undo and self.parent is not None:
             outer = self.parent.module_state.table.undo
             outer.update(table.undo | outer)
+
+
+def _named(backend: Backend, axis_name: Hashable) -> Grid:
+    """The back end's grid, with the name that a map gives to the axis of a plain list."""
+    grid = backend.grid
+    if axis_name is None or axis_name in grid.names:
+        return grid
+    if grid.is_mesh:
+        raise ValueError(
+            f"{backend.caller}: axis_name is {axis_name!r:.60}, but the mesh already names its "
+            f"axes {grid.describe()}. Leave axis_name out."
+        )
+    return Grid((axis_name,), grid.sizes)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fpar._comm.communicator import Communicator
+from fpar._comm.communicator import BackendCommunicator, Communicator, SingleLane
+from fpar._devices.grid import Axes
 from fpar._devices.streams import Place, current
 from fpar._lanes.lock import AWAY, FREE, HOLDING, LockStatuses, acquire, wait_for_holder
 from fpar._lanes.state.lane_state import LaneState
@@ -32,16 +33,18 @@ class Lane:
         place: The lane's device and stream.
         callers_place: The stream that the caller of the map uses on that device.
         lock_statuses: The lock that the lanes of this process share. See `lock.py`.
-        communicator: The lane's connection to the other lanes. It is set before the lane starts.
+        communicator: The lane's connection to all the others. It is set before the lane starts.
         callers_event: The event on which the caller waits for the lanes.
         rows_done: How many rows the lane has processed in earlier micro-batches.
         effect_tokens: Tensors that the lane's backward is sure to reach.
+        on_ppermute: Called with the tensors that `ppermute` returns here, if it is set.
         leaf_sources: The parameter that each of the lane's leaves stands for, by the leaf's id.
     """
 
-    communicator: Communicator
+    communicator: BackendCommunicator
     callers_event: SpinEvent
     rows_done = 0
+    on_ppermute: Callable[[list[Tensor]], None] | None = None
     leaf_sources = _NO_LEAVES
     _leaves: list[Tensor] | None = None
     _module_state: LaneState | None = None
@@ -51,6 +54,7 @@ class Lane:
         self.device = place.device
         self.callers_place = place if place.stream is None else current(place.device)
         self.effect_tokens: list[Tensor] = []
+        self._slices: dict[Axes, BackendCommunicator] = {}
 
     @property
     def number(self) -> int:
@@ -65,6 +69,28 @@ class Lane:
             # The lanes of a nested map may get here at the same time, and must share one object.
             state = vars(self).setdefault("_module_state", LaneState(self, self.call.open_state()))
         return state
+
+    @property
+    def used_collectives(self) -> bool:
+        """Whether the lane has exchanged any tensors with others."""
+        return any(each.sequence_number for each in (self.communicator, *self._slices.values()))
+
+    def communicator_over(self, axes: Axes) -> Communicator:
+        """Return the communicator for the lane's slice along these axes."""
+        grid = self.call.grid
+        if axes == grid.axes:
+            return self.communicator
+        if grid.size(axes) == 1:
+            return SingleLane(grid.select(axes), 0, [self.index])
+        return self.slice_over(axes)
+
+    def slice_over(self, axes: Axes) -> BackendCommunicator:
+        """Return the back end's communicator for a slice that has several lanes."""
+        if (found := self._slices.get(axes)) is None:
+            grid = self.call.grid
+            made = self.communicator.for_slice(grid.select(axes), grid.slice_of(self.index, axes))
+            found = self._slices.setdefault(axes, made)  # A nested map's lanes may ask at once.
+        return found
 
     def invoke(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Call the user's function, and release the lock afterwards if the lane took it."""
@@ -110,6 +136,7 @@ class Lane:
     def finish(self) -> None:
         """Release the lane's tensors, because an autograd graph may keep the lane alive."""
         self.effect_tokens, self.leaf_sources, self._leaves = [], _NO_LEAVES, None
+        self.on_ppermute = None
         if self._module_state is not None:
             del self._module_state
 

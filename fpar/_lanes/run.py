@@ -14,7 +14,7 @@ from fpar._lanes.lock import AWAY
 from fpar._spans import span, watched
 from fpar._torch.context import Context
 from fpar._torch.here import here
-from fpar._torch.random import Generators, Seeds
+from fpar._torch.random import Seeds
 from fpar._torch.switches import read_switches, restore_switches
 from fpar._workers.executor import Executor
 
@@ -63,7 +63,7 @@ class Run(Generic[T]):
         lane, outer = self._lanes[i], here.lane
         try:
             here.lane, lane.callers_event = lane, executor.finished
-            with Generators(self._seeds, lane.index):
+            with lane.call.generators.defaults(self._seeds, lane.index):
                 variables, in_context = self._variables.copy(), self._context.run
                 start = self._start_in_contexts if self._needs_contexts else Executor.interruptible
                 result = variables.run(

@@ -7,16 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from fpar._devices.discovery import JobDevices
 from fpar._layout import Layout, LeafLayout, Split
-from fpar._partition.plan import is_leaf, make_plan
+from fpar._mesh import Mesh, describe_devices, flat_devices
+from fpar._partition.partition import Partition
+from fpar._partition.plan import make_plan
 from fpar._shards import Shards, layout_of
-from fpar._trees import rows
-from fpar._trees.leaves import is_array, is_sequence, is_text
 from fpar._trees.plans import PlanCache
-from fpar._trees.structure import Prefix, flatten
+from fpar._trees.structure import Prefix
 
 _UNSPLIT = Prefix("in_dims", None)
 _plans = PlanCache(make_plan, [Shards])
@@ -59,65 +57,50 @@ class Argument:
         return zip(self.plan.resident, map(self.leaves.__getitem__, self.plan.resident))
 
     def check_resident_on(self, devices: Sequence[torch.device]) -> None:
-        """Raise unless all its Shards are on these devices."""
+        """Raise unless all its Shards are on these devices, and split over these axes."""
         for position, path in self.plan.resident.items():
-            if (held := self.leaves[position].devices) != devices:
-                raise ValueError(
-                    f"{self.plan.structure.caller}: {path} is Shards on {_names(held)}, but the "
-                    f"call runs on {_names(devices)}. Shards never move: use the same devices, "
-                    "or gather them first."
-                )
+            if (held := (shards := self.leaves[position]).devices) == devices:
+                continue
+            same_lanes = flat_devices(held) == flat_devices(devices)
+            # Entries that are not pieces of anything do not depend on the axes.
+            if same_lanes and type(held) is not Mesh and not _has_pieces(shards):
+                continue
+            remedy = "Shards never move: use the same devices, or gather them first."
+            if same_lanes:
+                remedy = "Use the same mesh, or gather them and scatter them over this one."
+            raise ValueError(
+                f"{self.plan.structure.caller}: {path} is Shards on {describe_devices(held)}, but "
+                f"the call runs on {describe_devices(devices)}. {remedy}"
+            )
 
     def has_pieces(self) -> bool:
         """Whether the layout of any of its Shards says that the lanes hold pieces of a tensor."""
-        return any((layout := layout_of(x)) and layout.has_splits for _, x in self.shards())
+        return any(_has_pieces(shards) for _, shards in self.shards())
 
-    def layout(self, sizes: Sequence[int] | None) -> Layout:
+    def layout(self, partition: Partition | None) -> Layout:
         """The layout of the Shards that delivering this argument makes."""
-        plan, found = self.plan, {}
-        split, paths = {*plan.split, *plan.split_others}, plan.structure._replace(name="").paths()
-        for position, (path, leaf, dim) in enumerate(zip(paths, self.leaves, plan.dims)):
-            is_split = plan.repeats.get(position, position) in split
-            splits = (Split(0, dim, tuple(sizes or ())),) if is_split else ()
+        found = {}
+        paths = self.plan.structure._replace(name="").paths()
+        for position, (path, leaf) in enumerate(zip(paths, self.leaves)):
+            splits = _splits(partition, position) if partition else ()
             if isinstance(leaf, Tensor) and not leaf.is_nested:
                 found[path] = LeafLayout(tuple(leaf.shape), splits)
-            elif splits and dim == "items":
+            elif splits:
                 found[path] = LeafLayout((), splits)
             elif type(leaf) is Shards and (inner := layout_of(leaf)):
                 found |= {path + rest: layout for rest, layout in inner.leaves.items()}
         return Layout(found)
 
-    def resident_rows(self, lane: int) -> int | None:
-        """The rows in one lane's resident leaves, if those with a batch dimension agree."""
-        plan, counts = self.plan, set[int]()
-        for position, path in plan.resident.items():
-            if plan.dims[position] is not None:
-                entry, dims = self.leaves[position][lane], Prefix(plan.option, plan.dims[position])
-                counts |= _row_counts.get(entry, dims, plan.structure.caller, path)[1]
-        return counts.pop() if len(counts) == 1 else None
+
+def _has_pieces(shards: Shards[Any]) -> bool:
+    return (layout := layout_of(shards)) is not None and layout.has_splits
 
 
-def _names(devices: Sequence[torch.device]) -> str:
-    return repr(devices if isinstance(devices, JobDevices) else [str(d) for d in devices])
-
-
-def _count_rows(
-    tree: Any, dims: Prefix, caller: str, name: str
-) -> tuple[list[Any], frozenset[int]]:
-    """The tree's leaves, and the different numbers of rows that they have."""
-    leaves, each_dim, _ = flatten(tree, caller, name, dims, is_leaf)
-    batch = [pair for pair in zip(leaves, each_dim) if _has_rows(*pair)]
-    return leaves, frozenset(rows.count_rows(leaf, dim) for leaf, dim in batch)
-
-
-_row_counts = PlanCache(_count_rows, [Shards])
-
-
-def _has_rows(leaf: Any, dim: Any) -> bool:
-    if dim is None:
-        return False
-    if dim != "items" and (isinstance(leaf, Tensor) or is_array(leaf)):
-        return -leaf.ndim <= dim < leaf.ndim
-    return isinstance(leaf, PackedSequence) or (
-        is_sequence(leaf) if dim == "items" else is_text(leaf)
+def _splits(partition: Partition, position: int) -> tuple[Split, ...]:
+    grid, leaf = partition.grid, partition.leaves.get(position)
+    splits = (
+        Split(axis, cut.dim, tuple(map(cut.sizes.__getitem__, grid.positions(cut.axes))))
+        for cut in (leaf.cuts if leaf else ())
+        for axis in cut.axes
     )
+    return tuple(sorted(splits))

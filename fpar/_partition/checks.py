@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fpar._torch import transforms
 from fpar._trees.leaves import is_array, is_sequence
+from fpar._trees.reductions import agree
 from fpar._trees.structure import Structure
 
 _REMEDIES = {
@@ -20,14 +21,23 @@ _REMEDIES = {
 
 
 class Site(NamedTuple):
-    """A leaf and the option that rules it. As text, the start of an error message."""
+    """A leaf and the option that rules it. As text, the start of an error message.
+
+    Attributes:
+        axis: The name of the mesh's axis along which the lanes are joined, if they are on a mesh.
+    """
 
     structure: Structure
     position: int
     option: str
+    axis: str | None
 
     def __str__(self) -> str:
         return f"{self.structure.caller}: {self.structure.path(self.position)}"
+
+
+def lane_name(lane: int, axis: str | None) -> str:
+    return f"lane {lane}" if axis is None else f"lane {lane} along the axis {axis!r}"
 
 
 def check_lists(values: Sequence[Any], site: Site) -> None:
@@ -45,7 +55,7 @@ def check_kinds(values: Sequence[Any], site: Site, layouts: bool = True) -> None
         if _kind(values[lane], layouts) != first:
             raise ValueError(
                 f"{site} is {_describe(values[0])} in lane 0, but {_describe(values[lane])} in "
-                f"lane {lane}. Every lane must give the same kind."
+                f"{lane_name(lane, site.axis)}. Every lane must give the same kind."
             )
 
 
@@ -71,19 +81,21 @@ def check_shapes(values: Sequence[Any], free: int | None, paddable: bool, site: 
             shape[free] = 0
         if shape != shapes[0]:
             remedy = "Pass pad= to pad them to the longest." if paddable else "They must match."
+            if site.axis is not None and not paddable:
+                remedy += f" {_mesh_remedy(site)}"
             if free is not None:
                 remedy += f" If the rows are along another dimension, name it in {site.option}."
             raise ValueError(
                 f"{site} has shape {tuple(values[0].shape)} in lane 0, but "
-                f"{tuple(values[lane].shape)} in lane {lane}. {remedy}"
+                f"{tuple(values[lane].shape)} in {lane_name(lane, site.axis)}. {remedy}"
             )
 
 
 def the_same(values: Sequence[Any], site: Site) -> Any:
-    """The one value that all lanes gave."""
+    """The one value that all lanes gave. On a mesh, tensors may differ by rounding."""
     first = values[0]
     for lane, value in enumerate(values[1:], 1):
-        if not _equal(first, value):
+        if not _equal(first, value, exactly=site.axis is None):
             shown = f"is {first!r:.60} in lane 0, but {value!r:.60} in"
             if isinstance(value, Tensor) or is_array(value):
                 shown = "differs between lane 0 and"
@@ -91,8 +103,16 @@ def the_same(values: Sequence[Any], site: Site) -> Any:
                 f'Say in {site.option} how to combine them: "sum", "mean", "max", "min" or '
                 '"stack" for numbers, or "items" for lists.'
             )
-            raise ValueError(f"{site} {shown} lane {lane}. {remedy}")
+            remedy = remedy if site.axis is None else _mesh_remedy(site)
+            raise ValueError(f"{site} {shown} {lane_name(lane, site.axis)}. {remedy}")
     return first
+
+
+def _mesh_remedy(site: Site) -> str:
+    return (
+        f'Say in {site.option} how to join them, such as with Dims({site.axis}="sum") or a '
+        f"dimension, or make them agree with a collective such as psum(x, {site.axis!r})."
+    )
 
 
 def _kind(value: Any, layouts: bool) -> Any:
@@ -116,14 +136,14 @@ def _describe(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _equal(a: Any, b: Any, exactly: bool) -> bool:
     """Equality under which NaN equals itself."""
     if a is b:
         return True
     if isinstance(a, Tensor):
         if a.layout != torch.strided:
             a, b = a.to_dense(), b.to_dense()
-        same = transforms.unwrapped((a == b) | ((a != a) & (b != b)))
+        same = transforms.unwrapped(agree(a, b, exactly))
         with transforms.untransformed():
             return bool(same.all())
     if is_array(a):

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from fpar._comm.moves import Moves
 from fpar._partition.argument import Argument
+from fpar._partition.partition import Partition
 from fpar._shards import entries, layout_of
 from fpar._torch.random import SplitGenerators
 from fpar._trees import rows
+from fpar._trees.dims import first_rule
 from fpar._trees.leaves import is_array, keep_subclass
 from fpar._trees.mapping import Tensors, tree_leaves
 from fpar._trees.structure import flatten
@@ -22,7 +24,7 @@ class Delivery:
     """An argument as each lane gets it.
 
     Args:
-        sizes: The number of rows for each lane.
+        partition: How its split leaves are divided, if it has any.
         lanes: For each lane, its entry in the resident leaves.
         generators: Where the call keeps the lanes' generators, if it has other arguments too.
         guard: Make backward raise if the source of a copy has been changed in place.
@@ -39,7 +41,7 @@ class Delivery:
         self,
         argument: Argument,
         moves: Moves,
-        sizes: Sequence[int] | None = None,
+        partition: Partition | None = None,
         lanes: Sequence[int] | None = None,
         generators: SplitGenerators | None = None,
         *,
@@ -49,18 +51,18 @@ class Delivery:
         self.leaves = {lane: argument.leaves.copy() for lane in moves.places}
         self.origins: list[tuple[int, Sequence[Tensor], list[Tensor]]] = []
         if plan.split:
-            pieces = self._cut(plan.split, sizes)
+            pieces = self._cut(plan.split, partition)
             for lane, tensors in moves.scatter(pieces).items():
                 self._store(lane, plan.split, self._received(lane, pieces[lane], tensors))
         if plan.split_others:
-            self._scatter_others(moves, sizes)
+            self._scatter_others(moves, partition)
         self._scattered = len(self.origins)
         if plan.copied:
             self._broadcast(moves, plan.copied, True, guard)
         if plan.shared:
             self._broadcast(moves, plan.shared, False, guard)
         if plan.generators or plan.arrays or plan.repeats:
-            self._fill_in_the_rest(generators or SplitGenerators(len(moves.devices)))
+            self._fill_in_the_rest(generators or SplitGenerators(moves.grid.positions((0,))))
         self.trees: dict[int, Any] = {}
         for lane, leaves in self.leaves.items():
             for position in plan.resident:
@@ -86,24 +88,32 @@ class Delivery:
             if (layout := layout_of(shards)) and not layout.has_splits:
                 yield from tree_leaves(self.leaves[lane][position])
 
-    def _cut(self, positions: list[int], sizes: Sequence[int] | None) -> list[Sequence[Any]]:
+    def _cut(self, positions: list[int], partition: Partition | None) -> list[Sequence[Any]]:
         """For each lane, its parts of these leaves. Tensors are not copied yet."""
-        assert sizes is not None
-        argument, plan, parts = self.argument, self.argument.plan, []
+        assert partition is not None
+        argument, parts = self.argument, []
         for position in positions:
-            leaf, dim = argument.leaves[position], plan.dims[position]
-            own = rows.unbind(leaf, dim) if argument.squeeze else rows.cut(leaf, dim, sizes)
-            parts.append([keep_subclass(x, leaf) for x in own] if plan.has_subclasses else own)
+            leaf, (cuts, chosen) = argument.leaves[position], partition.leaves[position]
+            own = [leaf]
+            for dim, _, sizes in cuts:
+                whole, own = own, []
+                for part in whole:
+                    own += (
+                        rows.unbind(part, dim) if argument.squeeze else rows.cut(part, dim, sizes)
+                    )
+            if argument.plan.has_subclasses:
+                own = [keep_subclass(part, leaf) for part in own]
+            parts.append(map(own.__getitem__, chosen))
         return list(zip(*parts))
 
-    def _scatter_others(self, moves: Moves, sizes: Sequence[int] | None) -> None:
+    def _scatter_others(self, moves: Moves, partition: Partition | None) -> None:
         """Split the leaves that are not tensors, and move any tensors inside them."""
         plan, caller = self.argument.plan, moves.caller
-        found = [Tensors(piece, caller) for piece in self._cut(plan.split_others, sizes)]
+        found = [Tensors(piece, caller) for piece in self._cut(plan.split_others, partition)]
         for lane, tensors in moves.scatter([piece.tensors for piece in found]).items():
             parts = found[lane].replace(self._received(lane, found[lane].tensors, tensors))
             for position, part in zip(plan.split_others, parts):
-                is_items = plan.dims[position] == "items"
+                is_items = first_rule(plan.dims[position]) == "items"
                 self.leaves[lane][position] = _own_items(part, caller) if is_items else part
 
     def _broadcast(self, moves: Moves, positions: list[int], copy: bool, guard: bool) -> None:

@@ -1,4 +1,4 @@
-"""Join the lanes' trees into one, leaf by leaf, each by its rule."""
+"""Join the trees of the lanes along one axis into one, leaf by leaf, each by its rule."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from fpar._comm.moves import Moves
 from fpar._devices import streams
+from fpar._devices.grid import Grid
 from fpar._devices.zeros import zeros_with_no_gradient
 from fpar._partition import checks
 from fpar._partition.join_plan import SAME_TREE, make_join_plan, may_be_text
+from fpar._partition.options import along_axis
 from fpar._shards import Shards, make_shards
 from fpar._torch.context import autocast_off
 from fpar._torch.random import source_of
@@ -54,15 +56,24 @@ class Rules(NamedTuple):
         pad: A prefix of values to pad with.
         stack_scalars: Whether a 0-d tensor whose rule is a dimension is stacked, or is an error.
         new_dim: Whether such a rule names a new dimension to stack along.
+        axis: The name of the mesh's axis that these rules are for, once one has been chosen.
     """
 
     dims: Prefix
     pad: Any = None
     stack_scalars: bool = True
     new_dim: bool = False
+    axis: str | None = None
+
+    def along(self, grid: Grid, axis: int) -> Rules:
+        """The bare rules for one axis."""
+        if not (grid.is_mesh or self.dims.has_dims):
+            return self
+        name = str(grid.names[axis]) if grid.is_mesh else None
+        return self._replace(dims=along_axis(self.dims, grid, axis), axis=name)
 
 
-def join(
+def join_axis(
     moves: Moves,
     trees: dict[int, Any],
     name: str,
@@ -96,8 +107,8 @@ class _Join:
         device: torch.device,
         weights: Weights | None,
     ) -> None:
-        dims, pad, stack_scalars, new_dim = rules
-        options = moves.caller, name, stack_scalars, new_dim
+        dims, pad, stack_scalars, new_dim, axis = rules
+        options = moves.caller, name, stack_scalars, new_dim, axis
         if pad is None:
             leaves, self.plan = _plans.get(trees, dims, *options)
         else:  # The shapes vary from call to call, so a cached plan would seldom be used again.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fpar._partition import checks
+from fpar._trees.dims import first_rule
 from fpar._trees.leaves import is_number, is_sequence, is_text
 from fpar._trees.structure import Prefix, Structure, flatten
 
@@ -28,6 +29,7 @@ class JoinPlan:
         pads: For each leaf, the value to pad it with, or None.
         stack_scalars: Whether a 0-d tensor whose rule is a dimension is stacked, or is an error.
         new_dim: Whether such a rule names a new dimension to stack along.
+        axis: The name of the mesh's axis that the lanes are along, if they are on a mesh.
         summed: Tensors that are added up on their way to the output device.
         gathered: Tensors that are moved to the output device, and joined there.
         gathered_others: Lists of items and packed sequences, whose tensors are moved likewise.
@@ -42,6 +44,7 @@ class JoinPlan:
     pads: list[Any]
     stack_scalars: bool
     new_dim: bool
+    axis: str | None
     summed: list[int] = dataclasses.field(default_factory=list)
     gathered: list[int] = dataclasses.field(default_factory=list)
     gathered_others: list[int] = dataclasses.field(default_factory=list)
@@ -50,7 +53,7 @@ class JoinPlan:
     repeats: dict[int, int] = dataclasses.field(default_factory=dict)
 
     def site(self, position: int) -> checks.Site:
-        return checks.Site(self.structure, position, self.option)
+        return checks.Site(self.structure, position, self.option, self.axis)
 
     def check(self, position: int, values: Sequence[Any]) -> None:
         """Raise unless the lanes' values at this position fit its rule and each other."""
@@ -76,15 +79,16 @@ def make_join_plan(
     name: str,
     stack_scalars: bool,
     new_dim: bool,
+    axis: str | None,
     pad: Any = None,
 ) -> tuple[list[Any], JoinPlan]:
     """The leaves of all the trees, one lane after another, and the plan for joining them."""
-    first, rules, structure = flatten(trees[0], caller, name, dims, _is_leaf)
+    first, rules, structure = flatten(trees[0], caller, name, dims, is_leaf)
     lanes = [first]
     for i, tree in enumerate(trees[1:], 1):
-        lanes.append(structure.align(tree, "lane 0", f"lane {i}", SAME_TREE))
+        lanes.append(structure.align(tree, "lane 0", checks.lane_name(i, axis), SAME_TREE))
     pads = _pad_values(pad, trees[0], first, structure)
-    plan = JoinPlan(structure, dims.option, rules, pads, stack_scalars, new_dim)
+    plan = JoinPlan(structure, dims.option, rules, pads, stack_scalars, new_dim, axis)
     seen: dict[tuple[Any, ...], int] = {}
     for position, (rule, values) in enumerate(zip(rules, zip(*lanes))):
         key = (rule, id(pads[position]), *map(id, values))
@@ -110,8 +114,9 @@ def may_be_text(node: Any) -> bool:
     return is_sequence(node) and (all(value is None for value in node) or is_text(node))
 
 
-def _is_leaf(node: Any, rule: Any) -> bool:
-    if type(rule) is int:
+def is_leaf(node: Any, rule: Any) -> bool:
+    """Whether a container in an output is treated as a whole, given its rule."""
+    if type(rule := first_rule(rule)) is int:
         return type(node) is PackedSequence or may_be_text(node)
     return rule == "items" or rule == "keep"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections import UserList, deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch import Generator, Tensor
 from torch.nn.parameter import is_lazy
@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fpar._shards import Shards
 from fpar._trees import rows
 from fpar._trees.containers import open_container
+from fpar._trees.dims import Dims, by_axis, first_rule
 from fpar._trees.leaves import (
     PLAIN_TENSORS,
     as_tensor,
@@ -25,7 +26,12 @@ from fpar._trees.leaves import (
 )
 from fpar._trees.structure import Prefix, Structure, flatten, is_single
 
+if TYPE_CHECKING:
+    from fpar._partition.partition import Partition
+
 _LIST_LIKE = (list, range, deque, UserList)
+# The dimension that each axis splits, as `by_axis` gives it, and the length of each of those.
+_Extents = tuple[dict[str | None, Any], dict[Any, int]]
 
 
 @dataclasses.dataclass
@@ -36,9 +42,8 @@ class Plan:
 
     Attributes:
         option: The name of the option that gave `dims`, for errors.
-        dims: For each leaf, its batch dimension, `"items"` or None.
-        rows: The number of rows in the split leaves, if there are any.
-        first_split: The first leaf that is split, for errors.
+        dims: For each leaf, its batch dimension, `"items"`, `Dims` or None.
+        extents: The dimensions to cut and their lengths, for each leaf that is split, by position.
         tensors: Every leaf that is a tensor.
         not_floating: Every leaf that is neither a floating tensor nor `Shards`.
         split: Tensors that are split by rows.
@@ -52,13 +57,14 @@ class Plan:
             earlier position. Such a leaf is left out of the lists of what to deliver.
         has_subclasses: Whether any leaf may be, or hold, a subclass of Tensor.
         has_resident_rows: Whether any `Shards` are batch data.
+        has_dims: Whether the option has any `Dims`, whose axes a call has to check.
+        partitions: The cache of `partition_of`.
     """
 
     structure: Structure
     option: str
     dims: list[Any]
-    rows: int | None = None
-    first_split: int = 0
+    extents: dict[int, _Extents] = dataclasses.field(default_factory=dict)
     tensors: list[int] = dataclasses.field(default_factory=list)
     not_floating: list[int] = dataclasses.field(default_factory=list)
     split: list[int] = dataclasses.field(default_factory=list)
@@ -71,6 +77,8 @@ class Plan:
     repeats: dict[int, int] = dataclasses.field(default_factory=dict)
     has_subclasses: bool = False
     has_resident_rows: bool = False
+    has_dims: bool = False
+    partitions: dict[Hashable, Partition] = dataclasses.field(default_factory=dict)
 
 
 def make_plan(
@@ -80,14 +88,14 @@ def make_plan(
     if fields and is_single(dims.value):
         dims = dims._replace(value=(dims.value,) * len(tree))
     leaves, each_dim, structure = flatten(tree, caller, name, dims, is_leaf)
-    plan = Plan(structure, dims.option, each_dim)
+    plan = Plan(structure, dims.option, each_dim, has_dims=dims.has_dims)
     planner = _Planner(plan, leaves, copy)
     for position in range(len(leaves)):
         planner.add(position)
     if resident := [i for i, leaf in enumerate(leaves) if type(leaf) is Shards]:
         paths = list(structure.paths())
         plan.resident = {i: paths[i] for i in resident}
-        plan.has_resident_rows = any(each_dim[i] is not None for i in resident)
+        plan.has_resident_rows = any(first_rule(each_dim[i]) is not None for i in resident)
     return leaves, plan
 
 
@@ -99,9 +107,10 @@ class _Planner:
         self._caller, self._path = plan.structure.caller, plan.structure.path
         self._converted: dict[int, tuple[Any, Any]] = {}  # Each array and its tensor, by id.
         self._seen: dict[tuple[int, int, Any], int] = {}
+        self._rows: tuple[int, int] | None = None  # The first leaf with a bare rule, and its rows.
 
     def add(self, position: int) -> None:
-        plan, leaf, dim = self._plan, self._leaves[position], self._plan.dims[position]
+        plan, leaf, dim = self._plan, self._leaves[position], first_rule(self._plan.dims[position])
         if type(leaf) is Shards:
             return
         if not (isinstance(leaf, Tensor) and leaf.dtype.is_floating_point):
@@ -121,9 +130,9 @@ class _Planner:
             elif self._copy and is_array(leaf):
                 plan.arrays.append(position)
         elif isinstance(leaf, Tensor) or is_array(leaf):
-            self._add_array(position, leaf, dim)
+            self._add_array(position, leaf)
         elif isinstance(leaf, PackedSequence) or is_text(leaf):
-            self._add_rows(position, leaf, dim)
+            self._add_rows(position, leaf, dict.fromkeys(by_axis(plan.dims[position]), 0))
         else:
             self._check_has_no_rows(position, leaf)
 
@@ -158,45 +167,51 @@ class _Planner:
                 f"is a {type(leaf).__name__}, not a list or tuple. Use an int or None."
             )
         self._plan.has_subclasses = True
-        self._add_rows(position, leaf, "items")
+        self._add_rows(position, leaf, by_axis(self._plan.dims[position]))
 
-    def _add_array(self, position: int, leaf: Any, dim: int) -> None:
+    def _add_array(self, position: int, leaf: Any) -> None:
         """Add a tensor, or an array that no tensor could hold, that has a batch dimension."""
         plan = self._plan
         if leaf.ndim == 0:
             if isinstance(leaf, Tensor):
                 return self._put(plan.copied, position)
             return plan.arrays.append(position)
-        if not -leaf.ndim <= dim < leaf.ndim:
+        rule = plan.dims[position]
+        if not all(-leaf.ndim <= dim < leaf.ndim for dim in by_axis(rule).values()):
             raise ValueError(
-                f"{self._caller}: {plan.option} is {dim} for {self._path(position)}, which has "
+                f"{self._caller}: {plan.option} is {rule} for {self._path(position)}, which has "
                 f"shape {tuple(leaf.shape)}. Name its batch dimension, or None if it has none."
             )
-        plan.dims[position] = dim = dim % leaf.ndim
-        if dim and isinstance(leaf, Tensor) and leaf.is_nested:
+        dims = {axis: dim % leaf.ndim for axis, dim in by_axis(rule).items()}
+        if any(dims.values()) and isinstance(leaf, Tensor) and leaf.is_nested:
             raise ValueError(
-                f"{self._caller}: {plan.option} is {dim} for {self._path(position)}, but a "
+                f"{self._caller}: {plan.option} is {rule} for {self._path(position)}, but a "
                 "nested tensor has its rows along dim 0. Use 0 or None."
             )
-        self._add_rows(position, leaf, dim)
+        self._add_rows(position, leaf, dims)
 
-    def _add_rows(self, position: int, leaf: Any, dim: Any) -> None:
-        plan, count = self._plan, rows.count_rows(leaf, dim)
-        if plan.rows is None:
-            plan.rows, plan.first_split = count, position
-        elif count != plan.rows:
+    def _add_rows(self, position: int, leaf: Any, dims: dict[str | None, Any]) -> None:
+        plan = self._plan
+        lengths = {dim: rows.count_rows(leaf, dim) for dim in dims.values()}
+        plan.extents[position] = dims, lengths
+        if type(plan.dims[position]) is not Dims:  # What `Dims` must agree on depends on the mesh.
+            self._check_rows(position, leaf, dims[None], lengths[dims[None]])
+        if isinstance(leaf, Tensor):
+            self._put(plan.split, position, frozenset(dims.items()))
+        else:
+            plan.split_others.append(position)
+
+    def _check_rows(self, position: int, leaf: Any, dim: Any, count: int) -> None:
+        first, expected = self._rows = self._rows or (position, count)
+        if count != expected:
             along = f" along dim {dim}" if isinstance(leaf, Tensor) else ""
             raise ValueError(
                 f"{self._caller}: {self._path(position)} has {count} rows{along}, but "
-                f"{self._path(plan.first_split)} has {plan.rows}.\n"
+                f"{self._path(first)} has {expected}.\n"
                 f"If it is not batch data, pass {self._remedy(position, None)} to give every "
                 "device all of it. If one of them has several entries for each row, such as an "
                 'image\'s patches, make it a list with one item for each row, and use "items".'
             )
-        if isinstance(leaf, Tensor):
-            self._put(plan.split, position, dim)
-        else:
-            plan.split_others.append(position)
 
     def _check_has_no_rows(self, position: int, leaf: Any) -> None:
         """Raise if a leaf that cannot be split may be batch data."""
@@ -232,7 +247,7 @@ def is_leaf(node: Any, dim: Any) -> bool:
     cls = type(node)
     if cls is Shards:
         return True
-    if type(dim) is not int:
+    if type(dim := first_rule(dim)) is not int:
         return dim == "items"
     if cls is list or cls is tuple or cls is deque:
         return bool(node) and not isinstance(node[0], Tensor) and (is_text(node) or _is_plain(node))

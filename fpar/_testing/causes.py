@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from fpar._mesh import Mesh
 from fpar._testing.compare import Difference, first_difference
 from fpar._testing.state import Change
 from fpar._testing.trial import Result, Trial
@@ -43,6 +44,11 @@ _HOOK = (
     "a gradient hook inside fn, which sees one lane's part of the gradient. Clip or transform the "
     "gradients after they have been summed."
 )
+_PIECES = (
+    "a missing or a surplus collective. Where a mesh's axis splits a weight, each lane has only a "
+    "part of a product with it, which needs a psum over that axis. A term that every lane has "
+    "whole, such as a bias, must be added after that psum."
+)
 _STATE = (
     "a Module keeps state that depends on the whole batch, such as a count of its rows. Call it "
     "under fpar.whole_batch(module)."
@@ -71,11 +77,11 @@ def likely_cause(trial: Trial, unsplit: Result, difference: Difference | None) -
     detector = _OpDetector()
     with detector:
         reseeded = trial.unsplit(seed=1)
-    shared = _shared_changes(unsplit)
+    shared, has_pieces = _shared_changes(unsplit), trial.pieces and type(trial.devices) is Mesh
     if difference is None:
         if detector.batch_norm:
             return _BATCH_NORM
-        return race_message(shared[0]) if shared else _WRONG_DIM
+        return race_message(shared[0]) if shared else _PIECES if has_pieces else _WRONG_DIM
     if first_difference(reseeded, unsplit, None, None):
         return _RANDOM
     if trial.alerts and (difference.kind == "state" or not detector.batch_norm):
@@ -86,6 +92,8 @@ def likely_cause(trial: Trial, unsplit: Result, difference: Difference | None) -
         return race_message(shared[0])
     if difference.kind == "state":
         return _STATE
+    if has_pieces and not detector.hook:
+        return _PIECES
     if difference.kind == "gradient":
         if detector.hook:
             return _HOOK

@@ -17,6 +17,7 @@ from fpar._devices.discovery import CPU, Devices, JobDevices, resolve_devices
 from fpar._devices.streams import current
 from fpar._devices.transfer import move
 from fpar._maps import spmd
+from fpar._mesh import flat_devices
 
 # Several lengths are tested, because drivers and fpar both treat small and large copies
 # differently.
@@ -39,7 +40,7 @@ def check_links(devices: Devices | None = None) -> None:
     Raises:
         RuntimeError: If a pattern is corrupted. The message names every pair that failed.
     """
-    lanes = resolve_devices(devices, "check_links")
+    lanes = resolve_devices(flat_devices(devices), "check_links")
     broken = _between_processes(lanes) if isinstance(lanes, JobDevices) else _in_process(lanes)
     if broken:
         raise RuntimeError(
@@ -66,7 +67,7 @@ def _copies_correctly(source: torch.device, target: torch.device) -> bool:
 
 def _between_processes(devices: JobDevices) -> list[str]:
     def find_corrupt_senders() -> list[str]:
-        me, device = axis_index(), running_lane("axis_index", None).device
+        me, device = axis_index(), running_lane("axis_index").device
         salts = all_gather(torch.tensor(next(_salts), device=device)).tolist()
         pattern = lambda i: _pattern(_LENGTHS[-1], salts[i] * axis_size() + i, device)
         return [

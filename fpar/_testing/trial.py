@@ -11,14 +11,18 @@ import torch
 from torch import Tensor
 
 from fpar._alerts import collected
+from fpar._devices.grid import Grid
 from fpar._lanes.state.compare import same_values
-from fpar._layout import Split
+from fpar._layout import LeafLayout
 from fpar._maps import data_parallel
+from fpar._mesh import arrange, grid_of
 from fpar._moves import scatter
 from fpar._testing.races import Lockstep, TemporaryChangeWatcher
 from fpar._testing.state import Change, SharedState
 from fpar._torch.memory import is_ordinary
 from fpar._torch.modules import observer
+from fpar._trees.containers import open_container
+from fpar._trees.dims import by_axis
 from fpar._trees.leaves import is_inexact, keep_subclass
 from fpar._trees.mapping import map_together
 from fpar._trees.structure import Prefix, Structure, flatten
@@ -26,6 +30,18 @@ from fpar._trees.structure import Prefix, Structure, flatten
 CALLER = "assert_matches_one_device"
 _PER_LANE = ("keep", "stack")  # Outputs with these `out_dims` have no one-device counterpart.
 _Flattened = tuple[list[Any], list[Any], Structure]  # Leaves, their rules, and their structure.
+
+
+class Piece(NamedTuple):
+    """The options with which `scatter` splits a leaf as the user's was split."""
+
+    dim: Any
+    sizes: list[int]
+
+    @classmethod
+    def of(cls, leaf: LeafLayout, grid: Grid) -> Piece:
+        axes, sizes = min(leaf.cuts().values())
+        return cls(leaf.rule(grid), [sizes[lane] for lane in grid.slices(axes)[0]])
 
 
 class Result(NamedTuple):
@@ -51,7 +67,7 @@ class Result(NamedTuple):
     def outputs(self) -> dict[str, Any]:
         """Return the leaves that have a one-device counterpart, by path."""
         named = zip(self.structure.paths(), self.leaves, self.rules)
-        return {path: leaf for path, leaf, rule in named if rule not in _PER_LANE}
+        return {path: leaf for path, leaf, rule in named if not _is_per_lane(rule)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +78,7 @@ class Trial:
         output_device: The device on which the unsplit call runs.
         options: The keyword arguments of `data_parallel`.
         state: The objects that the function can reach. They are restored after every run.
-        pieces: The dimension and sizes of each scattered leaf of `params`, by path.
+        pieces: How each scattered leaf of `params` was split, by path.
         alerts: The warnings and errors about the Modules' state from the split calls.
         all_params: Whether to differentiate every floating leaf of `params`, and not only those
             that require grad.
@@ -75,7 +91,7 @@ class Trial:
     output_device: torch.device
     options: dict[str, Any]
     state: SharedState
-    pieces: dict[str, Split]
+    pieces: dict[str, Piece]
     alerts: list[str] = dataclasses.field(default_factory=list)
     all_params: bool = False
 
@@ -90,11 +106,13 @@ class Trial:
 
         def call(params: Any, inputs: Any) -> Any:
             dims: dict[str, Any] = {"in_dims": self.options.get("in_dims", 0), "out_dims": "keep"}
-            return data_parallel(watcher, params, inputs, [self.output_device], **dims)[0]
+            grid = grid_of(self.devices)
+            one = arrange((self.output_device,), grid._replace(sizes=(1,) * len(grid.sizes)))
+            return data_parallel(watcher, params, inputs, one, **dims)[0]
 
         def flatten_output(output: Any) -> _Flattened:
             dims = Prefix("out_dims", self.options.get("out_dims", 0))
-            return flatten(output, CALLER, "output", dims, lambda _, rule: rule in _PER_LANE)
+            return flatten(output, CALLER, "output", dims, lambda _, rule: _is_per_lane(rule))
 
         with self._isolated(seed, [], keep):
             result = self._run(call, flatten_output)
@@ -127,11 +145,18 @@ class Trial:
         self, fn: Callable[[Any, Any], Any], params: Any, inputs: Any, options: dict[str, Any]
     ) -> Any:
         """Call `data_parallel`, after scattering the parameters that the user had scattered."""
-        leaves, _, structure = flatten(params, CALLER, "params")
-        for i, path in enumerate(structure.paths() if self.pieces else ()):
-            if split := self.pieces.get(path):
-                leaves[i] = scatter(leaves[i], self.devices, dim=split.dim, sizes=split.sizes)
-        return data_parallel(fn, structure.build(leaves), inputs, self.devices, **options)
+        params = self._scattered(params, "params") if self.pieces else params
+        return data_parallel(fn, params, inputs, self.devices, **options)
+
+    def _scattered(self, node: Any, path: str) -> Any:
+        if piece := self.pieces.get(path):
+            return scatter(node, self.devices, dim=piece.dim, sizes=piece.sizes)
+        if (opened := open_container(node)) is None:
+            return node
+        container, children = opened
+        return container.build(
+            [self._scattered(child, path + container.label(i)) for i, child in enumerate(children)]
+        )
 
     def _run(
         self, call: Callable[[Any, Any], Any], flatten_output: Callable[[Any], _Flattened]
@@ -167,6 +192,10 @@ class Trial:
             observer.reset(tokens[1])
             torch.set_rng_state(random_state)
             self.state.restore(keep)
+
+
+def _is_per_lane(rule: Any) -> bool:
+    return any(value in _PER_LANE for value in by_axis(rule).values())
 
 
 def _changed_params(copies: Any, params: Any) -> dict[str, Change]:

@@ -8,30 +8,32 @@ from collections.abc import Sequence
 import torch
 
 from fpar._comm.backend import Backend, Reducer
-from fpar._comm.communicator import Communicator
+from fpar._comm.communicator import BackendCommunicator
 from fpar._comm.moves import LocalMoves
 from fpar._devices.discovery import CPU, Streams
+from fpar._devices.grid import Grid
 from fpar._devices.streams import CPU_PLACE, Place, current, lane_places
 from fpar._threads.communicator import ThreadCommunicator
 from fpar._threads.reducer import ThreadReducer
 from fpar._threads.rendezvous import Rendezvous
+from fpar._torch import transforms
 
 
 class ThreadBackend(LocalMoves, Backend):
     """See `Backend`. It keeps nothing about a call, so calls on the same places may share one."""
 
-    def __init__(self, caller: str, places: Sequence[Place]) -> None:
-        super().__init__(caller, places)
+    def __init__(self, caller: str, places: Sequence[Place], grid: Grid) -> None:
+        super().__init__(caller, places, grid)
         self.cpu_lanes = places.count(CPU_PLACE)
 
-    def subset(self, lanes: Sequence[int]) -> Backend:
-        subset = ThreadBackend(self.caller, [self.places[lane] for lane in lanes])
+    def subset(self, lanes: Sequence[int], grid: Grid) -> Backend:
+        subset = ThreadBackend(self.caller, [self.places[lane] for lane in lanes], grid)
         subset.output_device = self.output_device
         return subset
 
-    def communicators(self) -> list[Communicator]:
-        rendezvous = Rendezvous(len(self.places))
-        return [ThreadCommunicator(rendezvous, rank) for rank in self.places]
+    def communicators(self, grid: Grid) -> list[BackendCommunicator]:
+        rendezvous, lanes, depth = Rendezvous(len(self.places)), grid.lanes, transforms.depth()
+        return [ThreadCommunicator(rendezvous, grid, lanes, lane, depth) for lane in lanes]
 
     def reducer(self) -> Reducer:
         return ThreadReducer(self._places, current(self.output_device))
@@ -41,15 +43,15 @@ class ThreadBackend(LocalMoves, Backend):
 
 
 def thread_backend(
-    caller: str, devices: Sequence[torch.device], streams: Streams | None
+    caller: str, devices: Sequence[torch.device], grid: Grid, streams: Streams | None
 ) -> ThreadBackend:
     """The back end for these devices, on the given streams or the default ones."""
     if streams is None and devices.count(CPU) == len(devices):
-        return _cached(caller, len(devices))
-    return ThreadBackend(caller, lane_places(devices, streams, caller))
+        return _cached(caller, grid)
+    return ThreadBackend(caller, lane_places(devices, streams, caller), grid)
 
 
 @functools.lru_cache(maxsize=64)
-def _cached(caller: str, count: int) -> ThreadBackend:
+def _cached(caller: str, grid: Grid) -> ThreadBackend:
     """CPU lanes have no streams, so their places are the same in every call."""
-    return ThreadBackend(caller, [CPU_PLACE] * count)
+    return ThreadBackend(caller, [CPU_PLACE] * len(grid.lanes), grid)

@@ -19,16 +19,16 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fpar._comm.communicator import Communicator
+from fpar._comm.communicator import BackendCommunicator
 from fpar._comm.primitives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from fpar._comm.signature import Signature
+from fpar._devices.grid import Grid
 from fpar._devices.streams import Place, current
 from fpar._devices.transfer import broadcast, move, reduce
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane, current_lane
 from fpar._threads.ownership import GraphOwners
 from fpar._threads.rendezvous import Rendezvous
-from fpar._torch import transforms
 from fpar._torch.context import set_grad_mode
 from fpar._torch.linear import (
     Columns,
@@ -61,29 +61,48 @@ class _Arrival(NamedTuple):
 _Outcome = tuple[Columns | None, list[bool]]
 
 
-class ThreadCommunicator(Communicator):
-    """See `Communicator`. It must be made in the caller's thread."""
+class ThreadCommunicator(BackendCommunicator):
+    """See `BackendCommunicator`.
 
-    def __init__(self, rendezvous: Rendezvous, rank: int) -> None:
-        self._rendezvous, self.rank, self.size = rendezvous, rank, rendezvous.size
-        self.shared_transforms = transforms.depth()
+    Args:
+        lanes: The lanes of the group, and `lane` the one among them that this belongs to.
+        shared_transforms: How many transforms enclose the call.
+    """
+
+    def __init__(
+        self,
+        rendezvous: Rendezvous,
+        grid: Grid,
+        lanes: Sequence[int],
+        lane: int,
+        shared_transforms: int,
+    ) -> None:
+        super().__init__(grid, lanes.index(lane), lanes)
+        self._rendezvous, self._index, self.shared_transforms = rendezvous, lane, shared_transforms
+
+    def for_slice(self, grid: Grid, lanes: Sequence[int]) -> BackendCommunicator:
+        return ThreadCommunicator(
+            self._rendezvous, grid, lanes, self._index, self.shared_transforms
+        )
 
     def all_gather_object(self, signature: Signature, value: T) -> list[T]:
-        lane = self._lane(signature)
-        return self._rendezvous.meet(lane, signature, value, lambda each: [each] * self.size)
+        lane, everyones = self._lane(signature), lambda each: [each] * self.size
+        return self._rendezvous.meet(lane, self.lanes, signature, value, everyones)
 
     def maximum(self, signature: Signature, values: Sequence[int]) -> list[int]:
         largest = lambda each: [list(map(max, zip(*each)))] * self.size
-        return self._rendezvous.meet(self._lane(signature), signature, values, largest)
+        return self._rendezvous.meet(self._lane(signature), self.lanes, signature, values, largest)
 
     def execute(self, op: Collective, columns: Columns) -> Columns:
         lane = self._lane(op.signature)
-        place = lane.place
+        place = (current_lane() or lane).place
         if place.stream is not None and (now := current(place.device)).stream != place.stream:
             place = now
         tracked, dual = requiring_grad(columns), with_tangent(columns)
         arrival = _Arrival(op, columns, place, torch.is_grad_enabled(), tracked, dual)
-        outputs, leaves = self._rendezvous.meet(lane, op.signature, arrival, self._combine)
+        outputs, leaves = self._rendezvous.meet(
+            lane, self.lanes, op.signature, arrival, self._combine
+        )
         if outputs is None:
             return apply_to_duals(op, columns, leaves)
         return track(op, columns, outputs, leaves) if leaves else outputs
@@ -105,18 +124,28 @@ class ThreadCommunicator(Communicator):
         return link_columns(transpose_in_lane, inputs, outputs, tokens)
 
     def close(self, error: BaseException | None) -> None:
-        self._rendezvous.leave(self.rank, error)
+        self._rendezvous.leave(self._index, error)
 
     def _lane(self, signature: Signature) -> Lane:
-        """The lane that this belongs to. Only a backward can get here from any other."""
+        """The lane that this belongs to. Lane 0 of a map inside that lane may act for it.
+
+        Only a backward can get here from any other lane.
+        """
         lane = current_lane()
-        if lane is None or lane.communicator is not self:
+        while lane is not None and not self._belongs_to(lane):
+            lane = None if lane.index else lane.call.parent
+        if lane is None:
             raise RuntimeError(
                 f"{signature.action}: backward reached this collective outside the call that "
                 "made it, where it cannot meet the other lanes. Pass what you differentiate as "
                 "an argument of the map, or take the gradient inside it."
             )
         return lane
+
+    def _belongs_to(self, lane: Lane) -> bool:
+        own = lane.communicator
+        is_same_call = type(own) is ThreadCommunicator and own._rendezvous is self._rendezvous
+        return is_same_call and lane.index == self._index
 
     def _combine(self, arrivals: list[_Arrival]) -> list[_Outcome]:
         """Do the work of a collective for all lanes."""
@@ -129,10 +158,10 @@ class ThreadCommunicator(Communicator):
         else:
             in_callers_graph = is_tracked and (self.size == 1 or self._is_the_callers(arrivals))
         if in_callers_graph and not all(enabled):
+            on, off = (self.lanes[enabled.index(mode)] for mode in (True, False))
             raise RuntimeError(
-                f"{ops[0].signature.action}: grad is enabled in lane {enabled.index(True)}, but "
-                f"not in lane {enabled.index(False)}. Use one mode in all lanes, and detach "
-                "instead."
+                f"{ops[0].signature.action}: grad is enabled in lane {on}, but not in lane {off}. "
+                "Use one mode in all lanes, and detach instead."
             )
         try:
             set_grad_mode(in_callers_graph)
@@ -154,8 +183,8 @@ class ThreadCommunicator(Communicator):
             arguments = tree_leaves([delivery.trees for delivery in call.deliveries])
             owners = rendezvous.graph_owners = GraphOwners(arguments)
         each = [
-            owners.is_the_callers(rank, chain(*arrival.columns))
-            for rank, arrival in enumerate(arrivals)
+            owners.is_the_callers(lane, chain(*arrival.columns))
+            for lane, arrival in zip(self.lanes, arrivals)
             if arrival.grad_enabled
         ]
         return any(each)

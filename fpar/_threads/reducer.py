@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from torch import Tensor
 
-from fpar._comm.communicator import Communicator
 from fpar._comm.gradients import take_gradients
 from fpar._devices.streams import CPU_PLACE, Place
 from fpar._devices.sums import add_reusing, add_rows
-from fpar._devices.transfer import reduce
+from fpar._devices.transfer import move, reduce
 from fpar._torch.engine import backward_into
 from fpar._torch.lookups import Rows, lookups_as_rows
 
@@ -45,20 +45,25 @@ class ThreadReducer:
 
     def backward(
         self,
-        communicator: Communicator,
+        lane: int,
         loss: Tensor,
         scale: float,
         replicas: list[Tensor],
         pieces: list[Tensor],
+        has_collectives: bool,
     ) -> None:
         if self._on_cpu and max(map(Tensor.numel, replicas), default=0) >= _LARGE:
-            self._backward_and_add(communicator.rank, loss, scale, replicas, pieces)
+            self._backward_and_add(lane, loss, scale, replicas, pieces)
         else:
             backward_into(replicas + pieces, loss, scale)
-        self._parts[communicator.rank] = take_gradients(replicas)
+        self._parts[lane] = take_gradients(replicas)
 
     def add_loss(self, lane: int, loss: Tensor) -> None:
         self._parts[lane].append(loss)
+
+    def losses(self) -> list[Tensor]:
+        parts: list[list[Any]] = self._parts
+        return [move(part[-1:], self._output, place)[0] for part, place in zip(parts, self._places)]
 
     def result(self) -> tuple[Tensor, list[Tensor | None]]:
         *sums, loss = reduce(self._parts, self._places, self._output, reuse=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 
@@ -105,13 +106,18 @@ class Generators:
     """A lane's generators, one for each device. Each is created when it is first needed.
 
     While this context is entered, they take the place of the default generators in this thread.
+
+    Args:
+        index: Lanes with the same index draw the same numbers.
+        reseeds: Give a generator a new seed after each op, which depends only on its last seed.
+            Lanes with the same index then stay in step even if they draw different amounts.
     """
 
     _accelerator_seed: int | None = None  # It is set if the lane has seeded all accelerators.
     common = False  # Whether every lane draws the same numbers from these generators.
 
-    def __init__(self, seeds: Seeds, index: int) -> None:
-        self.seeds, self._index = seeds, index
+    def __init__(self, seeds: Seeds, index: int, reseeds: bool = False) -> None:
+        self.seeds, self._index, self.reseeds = seeds, index, reseeds
         self._by_device: dict[torch.device, torch.Generator] = {}
 
     def __enter__(self) -> None:
@@ -136,6 +142,16 @@ class Generators:
             self.seeds.advance_caller()
         return self.on(device)
 
+    def after_draw(self, generator: torch.Generator) -> None:
+        """Prepare one of the lane's generators for the next op."""
+        if self.reseeds:
+            if checkpoints.in_reentrant_checkpoint():
+                raise RuntimeError(
+                    "fpar: on this mesh, a reentrant checkpoint would recompute with other random "
+                    "numbers. Pass use_reentrant=False to checkpoint."
+                )
+            generator.manual_seed(derive_seed(generator.initial_seed(), 0))
+
     def seed_accelerators(self, seed: int) -> None:
         """Seed the generators of all accelerators, including those that are created later."""
         self._accelerator_seed = seed
@@ -155,7 +171,8 @@ class Generators:
 
     def _initial_seed(self, device: torch.device) -> int:
         seed = derive_seed(self.seeds.base(), self._index)
-        return seed if device == CPU else derive_seed(seed, device.index)
+        # Lanes that must draw the same numbers may be on different devices.
+        return seed if device == CPU else derive_seed(seed, 0 if self.reseeds else device.index)
 
 
 class _CommonGenerators(Generators):
@@ -163,8 +180,8 @@ class _CommonGenerators(Generators):
 
     common = True
 
-    def __init__(self, seeds: Seeds, seed: int) -> None:
-        super().__init__(seeds, 0)
+    def __init__(self, seeds: Seeds, seed: int, reseeds: bool) -> None:
+        super().__init__(seeds, 0, reseeds)
         self._seed = seed
 
     def _initial_seed(self, device: torch.device) -> int:
@@ -177,6 +194,7 @@ class Snapshot:
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._devices = {CPU, *(device for device in devices if device.type != "meta")}
         self._start = self._end = self._states()
+        self._reseeds = _current().reseeds
 
     def note_end(self) -> bool:
         """Record where the draws ended, and return whether there were any."""
@@ -186,7 +204,7 @@ class Snapshot:
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
         """Return a context in which this thread makes the same draws again, on other generators."""
-        generators = _replay_generators()
+        generators = _replay_generators(self._reseeds)
         with generators:
             try:
                 with plain_dispatch():
@@ -218,11 +236,12 @@ def replay_privately() -> None:
     In a backward pass after the call has ended, they would otherwise all use torch's default
     generators, perhaps from several threads at once.
     """
-    checkpoints.in_recomputations(_replay_generators, _replay_generators)
+    context = functools.partial(_replay_generators, _current().reseeds)
+    checkpoints.in_recomputations(_replay_generators, context)
 
 
-def _replay_generators() -> Generators:
-    return Generators(Seeds(replays=True), 0)
+def _replay_generators(reseeds: bool) -> Generators:
+    return Generators(Seeds(replays=True), 0, reseeds)
 
 
 def propose_seed() -> int:
@@ -236,7 +255,7 @@ def propose_seed() -> int:
 
 def common_generators(seed: int) -> Generators:
     """Return a context in which all lanes that pass the same seed draw the same numbers."""
-    return _CommonGenerators(_current().seeds, seed)
+    return _CommonGenerators(_current().seeds, seed, _current().reseeds)
 
 
 def _current() -> Generators:

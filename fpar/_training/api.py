@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from fpar._devices.discovery import Devices, Streams, resolve_devices
+from fpar._devices.discovery import Devices, Streams
 from fpar._lanes.compiled import check_compile
 from fpar._maps import IN_WORDS, OUT_WORDS, check_function, named_after
+from fpar._mesh import resolve_mesh
 from fpar._partition.join import Rules
-from fpar._partition.options import Sizes, check_dims
+from fpar._partition.options import check_dims
+from fpar._partition.sizes import Sizes
 from fpar._partition.weights import check_weight
 from fpar._spans import span
 from fpar._torch import transforms
@@ -19,6 +21,7 @@ from fpar._torch.compiling import eager
 from fpar._torch.context import set_grad_mode
 from fpar._training.loss import CALLER
 from fpar._training.step import Step
+from fpar._trees.dims import by_axis
 from fpar._trees.leaves import is_integer
 from fpar._trees.structure import flatten
 
@@ -49,6 +52,9 @@ def grad_and_value(
     whole gradient, and each piece from `scatter` gets its own piece of it.
     Results are detached, unless `create_graph` is set or a `torch.func` transform is active.
 
+    On a `Mesh`, each gradient is summed along the axes that do not split its parameter. Lanes that
+    hold the same rows must return the same loss.
+
     Args:
         fn: Called as `fn(params, shard, *rest, **kwargs)`, and returns the loss of its rows. `rest`
             and keywords are for frozen weights, buffers and constants: every lane gets all of them,
@@ -61,7 +67,7 @@ def grad_and_value(
         sizes: As in `scatter`.
         weight: A function from a shard to its weight in a mean, such as its count of tokens.
         micro_batch: Work through each shard in pieces of at most this many rows, to save memory.
-            Collectives cannot be used then.
+            Collectives over an axis that splits the rows cannot be used then.
         create_graph: Keep the results differentiable.
         materialize_grads: Give zeros for leaves that the loss does not use, rather than `None`.
         streams: A stream for each lane to run on.
@@ -77,7 +83,7 @@ def grad_and_value(
         _check_micro_batch(micro_batch, aux_dims if has_aux else 0)
     step = Step(
         fn,
-        None if devices is None else resolve_devices(devices, CALLER),
+        None if devices is None else resolve_mesh(devices, CALLER),
         bool(has_aux),
         reduction,
         check_dims(in_dims, CALLER, "in_dims", IN_WORDS),
@@ -111,8 +117,8 @@ def _check_micro_batch(micro_batch: Any, aux_dims: Any) -> None:
         error = ValueError if is_integer(micro_batch) else TypeError
         raise error(f"{CALLER}: micro_batch is {micro_batch!r:.60}. Use a positive int, or None.")
     for rule in flatten(aux_dims, CALLER, "aux_dims")[0]:
-        if rule in ("stack", "keep"):
+        for word in {"stack", "keep"}.intersection(by_axis(rule).values()):
             raise ValueError(
-                f'{CALLER}: aux_dims has "{rule}", which is one value for each lane, but with '
+                f'{CALLER}: aux_dims has "{word}", which is one value for each lane, but with '
                 "micro_batch a lane has several. Use an int or a reduction."
             )

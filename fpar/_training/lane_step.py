@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fpar._comm.backend import Reducer
 from fpar._comm.gradients import take_gradients
+from fpar._comm.signature import Signature
+from fpar._devices.grid import with_axes
 from fpar._devices.sums import add, add_reusing
 from fpar._devices.zeros import zeros_with_no_gradient
 from fpar._lanes.lane import Lane
@@ -21,6 +23,7 @@ from fpar._torch.graph import node_of, nodes_behind
 from fpar._torch.memory import are_writable
 from fpar._training.loss import CALLER, split_result
 from fpar._training.parameters import Parameters
+from fpar._training.permutes import Permutes
 from fpar._trees.mapping import Tensors
 from fpar._trees.reductions import accumulable
 
@@ -112,7 +115,7 @@ class LaneStep:
                 total = total.to(leaf.dtype)
                 leaf.grad = total if total.is_sparse or are_writable([total]) else total.clone()
         replicas, pieces = leaves[: self._params.replicas], leaves[self._params.replicas :]
-        reducer.backward(lane.communicator, loss, scale, replicas, pieces)
+        reducer.backward(lane.index, loss, scale, replicas, pieces, lane.used_collectives)
         if pieces:
             self.piece_grads = take_gradients(pieces)
 
@@ -130,6 +133,23 @@ class LaneStep:
         pieces = range(self._params.replicas, len(tensors))
         self.piece_grads = [self.grads[i] if self.used[i] else None for i in pieces]
 
+    def sum_pieces(self, lane: Lane) -> None:
+        """Sum the gradient of each piece along the axes on which other lanes have copies of it."""
+        grid, grads = lane.call.grid, list(self.piece_grads)
+        pieces = self._params.tensors[lane.index][self._params.replicas :]
+        for group in self._params.piece_groups(lane.index):
+            if grid.size(axes := grid.others(group.axes)) > 1:
+                communicator = lane.slice_over(axes)
+                action = with_axes("the sum of the gradients", communicator.grid)
+                own, leaves = [grads[k] for k in group.indices], [pieces[k] for k in group.indices]
+                with autocast_off():
+                    sums = communicator.sum_gradients(
+                        Signature(action, group.described), own, leaves
+                    )
+                for k, total in zip(group.indices, sums):
+                    grads[k] = total
+        self.piece_grads = grads
+
     def _vjp(self, lane: Lane, tensors: list[Tensor], i: int) -> list[Tensor]:
         batch, found = self.batches[i], list[Tensors]()
 
@@ -138,7 +158,7 @@ class LaneStep:
             aliases = [t.view_as(t) if t.layout == torch.strided else t.clone() for t in tensors]
             loss, aux = self._forward(lane, self._fn, aliases, i)
             # A lane of weight 0 gets gradients too, if the others use what it sent them.
-            if batch.scale or lane.communicator.sequence_number:
+            if batch.scale or lane.used_collectives:
                 reached = set(nodes_behind([loss]))
                 self.used = [used or node_of(t) in reached for used, t in zip(self.used, tensors)]
             found.append(Tensors(aux, CALLER, "aux"))  # torch.func passes on only tensors.
@@ -156,9 +176,12 @@ class LaneStep:
         params, batch = self._params, self.batches[i]
         tree = params.build(lane.index, tensors)
         lane.differentiate(tensors, params.tensors[lane.index])
+        permutes = Permutes()
+        lane.on_ppermute = permutes.add
         result = lane.invoke(fn, tree, self._shards[i], *self._rest)
         lane.rows_done += batch.rows
         loss, aux = split_result(result, self._has_aux)
+        loss = permutes.attach(loss)
         self.last_loss = loss if batch.scale else zeros_with_no_gradient([loss])[0]
         return self.last_loss, aux
 

@@ -1,16 +1,38 @@
-"""Check what the user's loss function returned, and that it used its parameters."""
+"""Check the parameters of the user's loss function, what it returned, and that it used them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from fpar._torch.graph import nodes_behind
+from fpar._trees.leaves import holds_tensors, is_array, is_inexact
 from fpar._trees.specs import describe
 
 CALLER = "grad_and_value"
+
+
+def check_differentiable(leaf: Any, path: Callable[[int], str], position: int) -> None:
+    """Raise unless a leaf of `params` is a floating tensor, or has no data that could be one."""
+    is_tensor = isinstance(leaf, Tensor)
+    if not is_inexact(leaf) if is_tensor else is_array(leaf) or holds_tensors(leaf):
+        found = f"a tensor of {leaf.dtype}" if is_tensor else f"a {type(leaf).__name__}"
+        raise TypeError(
+            f"{CALLER}: {path(position)} is {found}, which cannot be differentiated. params takes "
+            "a tree of floating tensors, such as dict(module.named_parameters()); pass buffers and "
+            "constants after inputs."
+        )
+
+
+def differing_losses(axis: str) -> str:
+    """The message for lanes that hold the same rows but returned different losses."""
+    return (
+        f"the loss differs along the axis {axis}, but the lanes along it hold the same rows, so "
+        "they must return the same loss. If a term comes from one lane's piece of a weight or an "
+        f"activation, add up those terms with fpar.psum(term, {axis})."
+    )
 
 
 def split_result(result: Any, has_aux: bool) -> tuple[Tensor, Any]:

@@ -16,20 +16,25 @@ from fpar._comm.backend import Backend, Reducer
 from fpar._comm.moves import LocalMoves
 from fpar._devices import streams
 from fpar._devices.discovery import Streams
+from fpar._lanes.agreement import check_agreement
 from fpar._lanes.call import Call
 from fpar._lanes.compiled import compiler_for_call
 from fpar._lanes.lane import Lane
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
-from fpar._partition.join import Rules, join
-from fpar._partition.options import Sizes
+from fpar._partition.join import Rules, join_axis
+from fpar._partition.join_mesh import join
+from fpar._partition.options import along_axis, check_axes
+from fpar._partition.partition import Role
+from fpar._partition.resident import batch_dims
+from fpar._partition.sizes import Sizes, plan_partition
 from fpar._partition.weights import normalized_weights, weigh
-from fpar._shards import layout_of
 from fpar._spans import span
 from fpar._training.lane_step import LaneStep, MicroBatch, fresh_leaves
-from fpar._training.loss import CALLER, check_not_bypassed
-from fpar._training.parameters import Parameters, paths_of_pieces
+from fpar._training.loss import CALLER, check_not_bypassed, differing_losses
+from fpar._training.parameters import Parameters
 from fpar._training.replicas import ReplicaCheck
+from fpar._training.resident import Pieces, find_pieces
 from fpar._trees.rows import balanced
 from fpar._trees.structure import Prefix
 
@@ -66,33 +71,31 @@ class Step:
                 arguments.append(Argument(rest, CALLER, "rest"))
             if keywords := Argument(kwargs, CALLER, "kwargs") if kwargs else None:
                 arguments.append(keywords)
-            pieces = paths_of_pieces(arguments[0])
+            pieces = find_pieces(arguments[0])
             options = self._common_options(detached, pieces)
             everyone = open_backend(CALLER, self.devices, self.streams, arguments, options)
-        with (
-            everyone,
-            Call(everyone, arguments, batch, self.sizes, skip_idle=True, keywords=keywords) as call,
-        ):
+            check_axes(self.aux_rules.dims, everyone.grid, CALLER)
+        with everyone, Call(everyone, arguments, batch, self.sizes, Role.INPUTS, keywords) as call:
             schedule, shards = self._schedule(call)
             parameters, steps = Parameters(call.deliveries[0], pieces), {}
             for i, args in call.args.items():
                 fn, others = call.with_keywords(self.fn, i), args[2] if rest else ()
                 steps[i] = LaneStep(fn, self.has_aux, parameters, schedule[i], shards[i], others)
-            if arguments[0].plan.resident and self._replica_check_is_due(call):
+            if arguments[0].plan.resident and self._replica_check_is_due(call, pieces):
                 call.flags.add(_CHECK_REPLICAS)
             reducer = call.backend.reducer() if detached else None
             aux = self._run_lanes(call, parameters, steps, reducer)
             with span("move", "reduce"):
                 value, grads = self._reduce(call, parameters, steps, reducer)
                 if self.has_aux:
-                    value = value, self._join_aux(call.backend, aux, schedule)
+                    value = value, self._join_aux(call, aux, schedule)
                 piece_grads = {i: step.piece_grads for i, step in steps.items()}
                 grads = parameters.gradients(grads, piece_grads, everyone)
             if _CHECK_REPLICAS in call.flags:
-                self.replica_check.run(call.backend, parameters)
+                self.replica_check.run(call.backend, arguments[0], parameters)
             return grads, value
 
-    def _common_options(self, detached: bool, pieces: frozenset[str]) -> dict[str, object]:
+    def _common_options(self, detached: bool, pieces: Pieces) -> dict[str, object]:
         """The options that decide what is sent in a job, on which all processes must agree."""
         return {
             "reduction": self.reduction,
@@ -107,34 +110,37 @@ class Step:
 
     def _schedule(self, call: Call) -> tuple[Schedule, dict[int, list[Any]]]:
         """Plan the micro-batches of all lanes, and cut out the inputs of this process's."""
-        backend, rows = call.backend, call.rows
+        backend, partition = call.backend, call.partition
         # With no rows to split, all lanes compute one loss together, which must count once.
-        has_rows = rows is not None or bool(call.arguments[1].plan.resident)
+        has_rows = partition.rows is not None or bool(call.arguments[1].plan.resident)
         call.sums_losses = self.reduction == "sum" and has_rows
-        options = tuple(rows or [1] * len(backend.devices)), self.micro_batch, call.sums_losses
-        schedule = _plan_schedule(*options, None)
+        scale = 1 / call.grid.size(partition.replica_axes) if call.sums_losses else None
+        ones = (1,) * len(backend.devices)
+        options = tuple(partition.rows or ones), tuple(partition.shares or ones), self.micro_batch
+        schedule = _plan_schedule(*options, scale, None)
         if self.micro_batch is not None:
-            call.no_collectives = "with micro_batch, a lane never has its whole shard at once"
-            call.micro_batches = max(map(len, schedule)) > 1
-        shards = {i: self._cut(backend, i, args[1], schedule[i]) for i, args in call.args.items()}
+            call.has_micro_batch, call.micro_batches = True, max(map(len, schedule)) > 1
+        shards = {i: self._cut(call, i, args[1], schedule[i]) for i, args in call.args.items()}
         if (weight := self.weight) is not None:
             each = {i: [functools.partial(weight, x) for x in own] for i, own in shards.items()}
-            schedule = _plan_schedule(*options, tuple(chain(*weigh(backend, each))))
+            schedule = _plan_schedule(*options, scale, tuple(chain(*weigh(backend, each))))
         return schedule, shards
 
-    def _cut(self, backend: Backend, lane: int, shard: Any, batches: list[MicroBatch]) -> list[Any]:
+    def _cut(self, call: Call, lane: int, shard: Any, batches: list[MicroBatch]) -> list[Any]:
         """Split a lane's shard into micro-batches, just as a batch is split over lanes."""
         if len(batches) == 1:
             return [shard]
-        with streams.on(place := backend.places[lane]):
-            argument = Argument(shard, CALLER, "inputs", self.in_dims, copy=True)
+        dims = batch_dims(call.arguments[1], self.in_dims, call.grid)
+        dims = along_axis(dims, call.grid, call.partition.row_axes[0])
+        with streams.on(place := call.backend.places[lane]):
+            argument = Argument(shard, CALLER, "inputs", dims, copy=True)
             moves, sizes = LocalMoves(CALLER, [place] * len(batches)), [b.rows for b in batches]
-            return list(Delivery(argument, moves, sizes).trees.values())
+            partition = plan_partition(argument, moves, moves.grid, Role.INPUTS, sizes)
+            return list(Delivery(argument, moves, partition).trees.values())
 
-    def _replica_check_is_due(self, call: Call) -> bool:
-        # Parameters that have lost their layout are checked as if for the first time.
-        kind = tuple([layout_of(shards) is None for _, shards in call.arguments[0].shards()])
-        return len(call.backend.devices) > 1 and self.replica_check.count_step(kind)
+    def _replica_check_is_due(self, call: Call, pieces: Pieces) -> bool:
+        has_copies = len(call.backend.devices) > 1
+        return has_copies and self.replica_check.count_step(call.arguments[0], pieces, call.grid)
 
     def _run_lanes(
         self, call: Call, params: Parameters, steps: dict[int, LaneStep], reducer: Reducer | None
@@ -152,6 +158,8 @@ class Step:
                 step.run_differentiable(lane)
             else:
                 step.run_detached(lane, leaves[lane.index], reducer, compiler)
+            if step.piece_grads:
+                step.sum_pieces(lane)
             if step.piece_grads and self.materialize:
                 pieces = params.tensors[lane.index][params.replicas :]
                 step.piece_grads = _materialized(step.piece_grads, pieces, None)
@@ -169,19 +177,25 @@ class Step:
         moves = LocalMoves(CALLER, [lane.place] * len(step.aux))
         weights = normalized_weights([batch.weight for batch in step.batches], [1] * len(step.aux))
         trees = dict(enumerate(step.aux))
-        return join(moves, trees, "aux", self.aux_rules, lane.device, lambda: weights)
+        rules = self.aux_rules.along(lane.call.grid, lane.call.partition.row_axes[0])
+        return join_axis(moves, trees, "aux", rules, lane.device, lambda: weights)
 
-    def _join_aux(self, backend: Backend, aux: dict[int, Any], schedule: Schedule) -> Any:
+    def _join_aux(self, call: Call, aux: dict[int, Any], schedule: Schedule) -> Any:
         weights = [sum([batch.weight for batch in batches]) for batches in schedule]
-        return join(backend, aux, "aux", self.aux_rules, backend.output_device, lambda: weights)
+        backend, device = call.backend, call.backend.output_device
+        return join(backend, call.grid, aux, "aux", self.aux_rules, device, lambda: weights)
 
     def _reduce(
         self, call: Call, params: Parameters, steps: dict[int, LaneStep], reducer: Reducer | None
     ) -> tuple[Any, Any]:
         """The total loss and the replicas' gradients, on the output device."""
         backend, lane = call.backend, min(steps)
-        loss, grads = reducer.result() if reducer else _reduce_kept(backend, params, steps)
         tensors, last_loss = params.tensors[lane], steps[lane].last_loss
+        if call.partition.replica_axes:
+            losses = reducer.losses() if reducer else _gather_losses(backend, steps)
+            losses = [loss.to(last_loss.dtype) for loss in losses]
+            check_agreement(backend, call.partition, losses, differing_losses)
+        loss, grads = reducer.result() if reducer else _reduce_kept(backend, params, steps)
         if type(None) in (kinds := set(map(type, grads))):
             if reducer and len(kinds) == 1 and len(grads) == len(tensors):
                 argument = call.arguments[0]
@@ -193,16 +207,31 @@ class Step:
 
 @functools.lru_cache(maxsize=64)
 def _plan_schedule(
-    rows: tuple[int, ...], micro_batch: int | None, sums: bool, weights: tuple[float, ...] | None
+    rows: tuple[int, ...],
+    shares: tuple[int, ...],
+    micro_batch: int | None,
+    scale: float | None,
+    weights: tuple[float, ...] | None,
 ) -> Schedule:
-    """Each lane's micro-batches, given its rows. `weights` has an entry for each micro-batch."""
+    """Each lane's micro-batches, given its rows and its share of the batch.
+
+    Args:
+        scale: The factor for every loss, if they are summed. In a mean, it is the loss's weight.
+        weights: The user's weight for each micro-batch.
+    """
     counts = [max(1, -(-size // micro_batch)) if micro_batch else 1 for size in rows]
-    sizes = list(chain(*map(balanced, rows, counts)))
-    normalized = normalized_weights(weights, sizes, [1] * len(sizes))
+    each = list(map(balanced, rows, counts))
+    parts = [n and n * share // sum(own) for own, share in zip(each, shares) for n in own]
+    normalized = normalized_weights(weights, parts, [1] * len(parts))
     batches = (
-        MicroBatch(n, weight, 1.0 if sums else weight) for n, weight in zip(sizes, normalized)
+        MicroBatch(n, weight, scale or weight) for n, weight in zip(chain(*each), normalized)
     )
     return [list(islice(batches, count)) for count in counts]
+
+
+def _gather_losses(backend: Backend, steps: dict[int, LaneStep]) -> list[Tensor]:
+    parts = {lane: [step.loss.detach()] for lane, step in steps.items()}
+    return [loss for (loss,) in backend.gather(parts, backend.output_device)]
 
 
 def _reduce_kept(

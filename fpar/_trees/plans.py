@@ -13,6 +13,7 @@ from operator import attrgetter, is_
 from typing import Any, Generic, TypeVar
 
 from fpar._trees.containers import ATOMS, is_namedtuple
+from fpar._trees.dims import Dims
 from fpar._trees.leaves import PLAIN_TENSORS
 from fpar._trees.mapping import only_tensors
 from fpar._trees.structure import Prefix
@@ -23,6 +24,7 @@ _MAX_PLANS = 256
 _MAX_DEPTH = 8  # A deeper tree gets no key, which also keeps a cycle from being followed for ever.
 _DICT_KEYS = frozenset({str, int})  # Other keys could keep a user's objects alive in the cache.
 _SCALARS = frozenset(ATOMS)
+_RULES = _SCALARS | {Dims}
 _LEAF_TYPES = PLAIN_TENSORS | _SCALARS
 _tensor_facts = attrgetter("dtype", "shape", "layout")
 
@@ -52,7 +54,7 @@ class PlanCache(Generic[Plan]):
         try:
             containers = _describe(tree, leaves, self._leaf_types, _MAX_DEPTH)
             tensors = tuple(map(_tensor_facts, only_tensors(leaves)))
-            rules = prefix if type(prefix.value) in _SCALARS else _describe_prefix(prefix)
+            rules = prefix if type(prefix.value) in _RULES else _describe_prefix(prefix)
             key = containers, tensors, first_positions(leaves), rules, options
             plan = self._plans.get(key)
         except (_NoKey, RuntimeError):  # A nested tensor raises when it is asked for its shape.
@@ -76,7 +78,7 @@ def first_positions(values: Iterable[object]) -> tuple[int, ...]:
 
 def _describe_prefix(prefix: Prefix) -> object:
     values: list[Any] = []
-    return _describe(prefix, values, _SCALARS, _MAX_DEPTH), *values
+    return _describe(prefix, values, _RULES, _MAX_DEPTH), *values
 
 
 class _NoKey(Exception):

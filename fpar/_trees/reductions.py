@@ -25,6 +25,9 @@ COMBINE: dict[Any, Callable[[Any, Any], Any]] = {
     "xor": operator.xor,
 }
 HALVES = (torch.float16, torch.bfloat16)
+# How many units in the last place count as rounding when lanes compute one value in different
+# orders, as the steps of a ring do.
+_ULPS, _ULPS_IN_HALF_PRECISION = 16, 2
 OPS = ("sum", "mean", *COMBINE)
 
 
@@ -57,6 +60,20 @@ def mean_from_sum(total: Tensor, count: int, like: Tensor) -> Tensor:
     divisible = total.layout == torch.strided or total.is_sparse
     mean = total / count if divisible else total * (1 / count)
     return mean.half() if like.dtype == torch.float16 else mean
+
+
+def agree(a: Tensor, b: Tensor, exactly: bool = False) -> Tensor:
+    """Return a flag for each element, which is set if the two are equal or both NaN.
+
+    Unless `exactly` is set, they may differ by the rounding error of the largest element.
+    """
+    a, b = a.detach(), b.detach()
+    same = (a == b) | ((a != a) & (b != b))
+    if exactly or not is_inexact(a) or a.itemsize == 1 or a.is_nested or not a.numel():
+        return same
+    ulps = _ULPS_IN_HALF_PRECISION if a.dtype in HALVES else _ULPS
+    largest = a.abs().nan_to_num(0, 0, 0).amax()
+    return same | ((a - b).abs() <= ulps * torch.finfo(a.dtype).eps * largest)
 
 
 def combine(op: str, values: Sequence[Any], where: object) -> Any:

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from fpar._trees.containers import Container, open_container
+from fpar._trees.dims import Dims
 from fpar._trees.leaves import PLAIN_TENSORS, is_number
 
 MAX_DEPTH = 200
@@ -18,6 +19,7 @@ class Prefix(NamedTuple):
     option: str
     value: Any
     default: Any = 0  # For the fields that a dict leaves out.
+    has_dims: bool = False  # Whether any of its rules is `Dims`.
 
 
 class _Node(NamedTuple):
@@ -75,7 +77,7 @@ def flatten(
 
 def is_single(value: Any) -> bool:
     """Whether a prefix is one value for its whole subtree."""
-    return value is None or isinstance(value, (int, str)) or is_number(value)
+    return value is None or isinstance(value, (int, str, Dims)) or is_number(value)
 
 
 class _Walk:

@@ -12,13 +12,15 @@ from torch import Tensor
 from typing_extensions import Self
 
 from fpar._comm.backend import Backend, Reducer
-from fpar._comm.communicator import Communicator
+from fpar._comm.communicator import BackendCommunicator
 from fpar._comm.moves import Parts
 from fpar._comm.primitives import Collective
 from fpar._comm.signature import Signature
 from fpar._devices import streams
 from fpar._devices.discovery import Streams
+from fpar._devices.grid import Grid
 from fpar._devices.transfer import broadcast, move
+from fpar._mesh import arrange
 from fpar._partition.argument import Argument
 from fpar._shards import entries, layout_of, make_shards
 from fpar._torch.linear import Columns, apply
@@ -32,6 +34,7 @@ from fpar.distributed._columns import ColumnLayout, kinds_of
 from fpar.distributed._communicator import ProcessCommunicator, all_gather_tree
 from fpar.distributed._devices import ProcessDevices
 from fpar.distributed._engine import ProcessEngine
+from fpar.distributed._groups import slice_groups
 from fpar.distributed._handshake import Channel
 from fpar.distributed._reducer import BucketReducer
 from fpar.distributed._transport import Transport
@@ -40,6 +43,7 @@ from fpar.distributed._transport import Transport
 def process_backend(
     caller: str,
     devices: ProcessDevices,
+    grid: Grid,
     chosen: Streams | None,
     arguments: Sequence[Argument],
     options: Mapping[str, object] | None,
@@ -59,7 +63,7 @@ def process_backend(
     call = CallState(connection, caller, arguments, from_first_process)
     for name, value in (options or {}).items():
         call.expect(name, value)
-    return ProcessBackend(call, devices, chosen)
+    return ProcessBackend(call, devices, grid, chosen)
 
 
 def announce_failure(caller: str, devices: ProcessDevices, error: BaseException) -> None:
@@ -75,10 +79,11 @@ def announce_failure(caller: str, devices: ProcessDevices, error: BaseException)
 class ProcessBackend(Backend):
     """See `Backend`. A process that has no lane here is an idle rank: see `Transport`."""
 
-    devices: ProcessDevices
     is_distributed = True
 
-    def __init__(self, call: CallState, devices: ProcessDevices, chosen: Streams | None) -> None:
+    def __init__(
+        self, call: CallState, devices: ProcessDevices, grid: Grid, chosen: Streams | None
+    ) -> None:
         caller, transport = call.channel.caller, Transport(call.channel, devices.ranks)
         if chosen is not None and (not isinstance(chosen, Sequence) or len(chosen) != len(devices)):
             raise ValueError(
@@ -87,10 +92,13 @@ class ProcessBackend(Backend):
             )
         own = None if chosen is None or transport.is_idle else [chosen[transport.lane]]
         (self._place,) = streams.lane_places([transport.connection.device], own, caller)
-        super().__init__(caller, devices, {transport.lane: self._place}, self._place.device)
+        places, self._processes = {transport.lane: self._place}, devices
+        super().__init__(caller, arrange(devices, grid), places, self._place.device)
         self._call, self._chosen, self._lane = call, chosen, transport.lane
         self._transport, self._engine = transport, ProcessEngine(transport, call.tokens)
         call.expect("the list of processes that have rows", devices.ranks)
+        if grid.is_mesh:
+            call.expect("the mesh", dict(zip(grid.names, grid.sizes)))
 
     def __enter__(self) -> Self:
         self._call.enter()
@@ -155,17 +163,18 @@ class ProcessBackend(Backend):
         action = "sharing sizes" if rules is None else "joining"
         return all_gather_tree(self._transport, Signature(action), own, name, sent)
 
-    def subset(self, lanes: Sequence[int]) -> Backend:
-        devices = self.devices.subset(lanes)
+    def subset(self, lanes: Sequence[int], grid: Grid) -> Backend:
+        devices = self._processes.subset(lanes)
         for argument in self._call.arguments:
             if argument.plan.resident:
                 self._send_to_idle_ranks(argument, lanes[0], devices.rank not in devices.ranks)
         chosen = self._chosen and [self._chosen[i] for i in lanes]
-        return ProcessBackend(self._call, devices, chosen)
+        return ProcessBackend(self._call, devices, grid, chosen)
 
-    def communicators(self) -> list[Communicator]:
-        self._call.start_lanes()
-        return [ProcessCommunicator(self._transport, self._call.tokens)]
+    def communicators(self, grid: Grid) -> list[BackendCommunicator]:
+        transport = self._transport
+        self._call.start_lanes(slice_groups(grid, self._processes.ranks, transport.connection.size))
+        return [ProcessCommunicator(transport, self._call.tokens, grid, grid.lanes)]
 
     def reducer(self) -> Reducer:
         op = self._op(moves.Reduce, "summing the gradients")
@@ -198,7 +207,7 @@ class ProcessBackend(Backend):
             trees = Tensors(decoded, self.caller).replace(tensors)
             for (position, shards), tree in zip(list(argument.shards()), trees):
                 values = {**entries(shards), first: tree}
-                argument.leaves[position] = make_shards(values, self.devices, layout_of(shards))
+                argument.leaves[position] = make_shards(values, shards.devices, layout_of(shards))
 
     def _gather(self, kind: type[Collective], own: list[Tensor], device: torch.device) -> Columns:
         op = self._op(kind, "gathering")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpar._comm.signature import Signature
 from fpar._partition.argument import Argument
 from fpar._torch.random import Seeds
 from fpar._torch.transforms import untransformed
@@ -17,7 +18,9 @@ from fpar.distributed import _fingerprint as fingerprint
 from fpar.distributed._closures import Boundary
 from fpar.distributed._connection import Connection
 from fpar.distributed._engine import EffectTokens
-from fpar.distributed._handshake import RETURN, Channel
+from fpar.distributed._failures import RETURN
+from fpar.distributed._groups import Ranks
+from fpar.distributed._handshake import Channel
 
 
 class CallState:
@@ -26,6 +29,7 @@ class CallState:
     Attributes:
         from_first_process: The arguments' values may differ, and those of process 0 count.
         runs_lanes: Whether the call runs a user's function, rather than only moving tensors.
+        has_slices: Whether its lanes may have collectives in which only some processes take part.
         report: JSON that is sent when the lanes finish, so that it needs no message of its own.
         reports: After that, every process's report.
     """
@@ -43,7 +47,7 @@ class CallState:
         self.channel.checks += fingerprint.checks(arguments, values=not from_first_process)
         self.tokens, self.boundary = EffectTokens(), Boundary(caller)
         self.move_numbers = itertools.count(1)
-        self.runs_lanes = False
+        self.runs_lanes = self.has_slices = False
         self.report: dict[str, Any] = {}
         self.reports: list[dict[str, Any]] = []
         self._entered, self._reservation = 0, contextlib.ExitStack()
@@ -66,6 +70,7 @@ class CallState:
         if self._entered:
             return
         self.arguments, self.boundary.given, self.runs_lanes = (), [], False
+        self.channel.status.in_lanes = False
         self.tokens.close()
         with self._reservation:
             if error is not None:
@@ -73,7 +78,14 @@ class CallState:
             elif self.channel.checks:
                 self.channel.all_gather(RETURN)
 
-    def start_lanes(self) -> None:
+    def start_lanes(self, slices: Sequence[Ranks]) -> None:
+        """Get ready to run the user's function, given the groups that its collectives may need."""
+        channel, connection = self.channel, self.channel.connection
+        if slices:  # A group can be made, or told of an error, only if all processes have it.
+            connection.prepare_for_groups()
+            channel.all_gather(Signature("starting the lanes"))
+            channel.status.open += connection.own_groups(slices)
+        self.has_slices, channel.status.in_lanes = bool(slices), True
         self.runs_lanes, self._random_state = True, _random_state()
 
     def finish_lanes(self, flags: set[str]) -> set[str]:

@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from fpar._comm.communicator import Communicator
+from fpar._comm.communicator import BackendCommunicator
 from fpar._comm.primitives import Collective
 from fpar._comm.signature import Signature
+from fpar._devices.grid import Grid
 from fpar._lanes.lane import current_lane
 from fpar._spans import span
 from fpar._torch.linear import Columns
 from fpar.distributed._codec import OWN, Decoder, Encoder
 from fpar.distributed._engine import EffectTokens, ProcessEngine
+from fpar.distributed._groups import members
 from fpar.distributed._transport import Transport
 
 T = TypeVar("T")
 
 
-class ProcessCommunicator(ProcessEngine, Communicator):
-    """See `Communicator`."""
+class ProcessCommunicator(ProcessEngine, BackendCommunicator):
+    """See `BackendCommunicator`. The transport has one process for each of `lanes`."""
 
-    def __init__(self, transport: Transport, tokens: EffectTokens) -> None:
-        super().__init__(transport, tokens)
-        self.rank, self.size = transport.lane, len(transport.ranks)
+    def __init__(
+        self, transport: Transport, tokens: EffectTokens, grid: Grid, lanes: Sequence[int]
+    ) -> None:
+        ProcessEngine.__init__(self, transport, tokens)
+        BackendCommunicator.__init__(self, grid, transport.lane, lanes)
+
+    def for_slice(self, grid: Grid, lanes: Sequence[int]) -> BackendCommunicator:
+        channel, ranks = self.transport.channel, self.transport.ranks
+        connection = channel.connection
+        if len(lanes) < len(ranks):
+            (group,) = connection.own_groups([members(lanes, ranks, connection.size)])
+            channel = channel.for_group(group)
+        transport = Transport(channel, list(map(ranks.__getitem__, lanes)))
+        return ProcessCommunicator(transport, self._tokens, grid, lanes)
 
     def all_gather_object(self, signature: Signature, value: T) -> list[T]:
         with span("wait", signature.action, current_lane()):

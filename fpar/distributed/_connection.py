@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import NoReturn, Protocol
 
@@ -24,6 +24,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fpar._comm.signature import describe_error
+from fpar.distributed._groups import Group, Ranks, WaitRecords
 
 _POLL_INTERVAL = timedelta(seconds=0.25)
 # The time between probes for dead processes. Each probe leaves behind a receive that never
@@ -55,9 +56,11 @@ class Connection:
     """This process's connection to the other processes of the job.
 
     Attributes:
-        control: A Gloo group for handshakes and shutdown notices. It is None after `close`.
-        data: The group for tensors. On the CPU it is the same group as `control`.
-        operations: The number of handshakes and transfers that have been started.
+        world: The group of all processes, which also carries the shutdown notices.
+        groups: The groups that have been made for the slices of meshes, by their members. One that
+            this process is not in is None.
+        waits: The records for finding deadlocks, once there are such groups.
+        operations: The number of handshakes and transfers that have been started in `world`.
         calls: The number of the latest call. Processes that are in step agree on it.
         pending_call: The channel of a call that is still checking its arguments, if there is one.
         broken: The reason why the connection can no longer be used, or None while it works.
@@ -70,15 +73,11 @@ class Connection:
     def __init__(self, backend: str, device: torch.device, timeout: float) -> None:
         self.backend, self.device, self.timeout = backend, device, timeout
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        # The groups' own timeout is longer so that ours expires first, since ours names the
-        # process.
-        group_timeout = timedelta(seconds=timeout + 10)
-        self.control: dist.ProcessGroup | None = dist.new_group(
-            backend="gloo", timeout=group_timeout
-        )
-        self.data: dist.ProcessGroup | None = self.control
-        if backend != "gloo":
-            self.data = dist.new_group(backend=backend, timeout=group_timeout)
+        world = self._new_group(tuple(range(self.size)))
+        assert world is not None
+        self.world = world
+        self.groups: dict[Ranks, Group | None] = {}
+        self.waits: WaitRecords | None = None
         self.operations = self.calls = 0
         self.pending_call: PendingCall | None = None
         self._thread_lock = threading.RLock()
@@ -91,22 +90,49 @@ class Connection:
         }
         # The sends and receives of notices, which must be kept alive while they are in flight.
         self._posted: list[dist.Work | None] = [
-            dist.irecv(as_tensor(inbox), peer, self.control, _NOTICE_TAG)
+            dist.irecv(as_tensor(inbox), peer, world.control, _NOTICE_TAG)
             for peer, inbox in self._notices.items()
         ]
 
+    def _new_group(self, ranks: Ranks) -> Group | None:
+        # The group's own timeout is longer so that ours, which names the process, expires first.
+        limit = timedelta(seconds=self.timeout + 10)
+        control = data = dist.new_group(list(ranks), limit, "gloo")
+        if self.backend != "gloo":
+            data = dist.new_group(list(ranks), limit, self.backend)
+        return Group(ranks, control, data) if self.rank in ranks else None
+
+    def prepare_for_groups(self) -> None:
+        """Call this before the handshake that precedes `own_groups`."""
+        if self.waits is None and self.broken is None:
+            self.waits = WaitRecords(self.world.control.get_group_store(), self.rank, self.size)
+
+    def own_groups(self, wanted: Sequence[Ranks]) -> list[Group]:
+        """Return those of the wanted groups that this process is in, and make any that are new.
+
+        Every process must ask for the same groups in the same order.
+        """
+        with self.committed():
+            for ranks in wanted:
+                if ranks not in self.groups:
+                    self.groups[ranks] = self._new_group(ranks)
+        return [group for ranks in wanted if (group := self.groups[ranks])]
+
+    def all_groups(self) -> list[Group]:
+        return [self.world, *filter(None, self.groups.values())]
+
     def start(
-        self, operation: Callable[..., dist.Work], *args: object, group: dist.ProcessGroup | None
+        self, operation: Callable[..., dist.Work], *args: object, group: dist.ProcessGroup
     ) -> dist.Work:
         """Start a collective of `torch.distributed` without waiting for it."""
         if self.broken is not None:
             raise JobError(f"fpar.distributed: the job has ended: {self.broken}. {_RESTART_ADVICE}")
-        self.operations += 1
+        self.operations += group is self.world.control or group is self.world.data
         return operation(*args, group=group, async_op=True)
 
     def finish(self, work: dist.Work, action: str) -> None:
         """Wait for an operation on the data group. `action` starts the message of any error."""
-        if self.data is self.control:
+        if self.backend == "gloo":
             self.wait(work, action)
         else:
             work.wait()  # This only orders the streams. With a timeout it would block the CPU.
@@ -129,8 +155,7 @@ class Connection:
         began = probed = time.monotonic()
         while not _completes(work):
             if enough():
-                self.unfinished = [w for w in (*self.unfinished, work) if not w.is_completed()]
-                return
+                return self.abandon(work)
             now, failure = time.monotonic(), _failure(work)
             reason = None
             if failure is not None or now - probed > _PROBE_SECONDS:
@@ -141,6 +166,10 @@ class Connection:
                 reason = f"{who} did not answer within the timeout of {self.timeout:g} s"
             if reason is not None:
                 self.abort_job(action, reason)
+
+    def abandon(self, work: dist.Work) -> None:
+        """Keep an operation alive until it completes, without waiting for it."""
+        self.unfinished = [w for w in (*self.unfinished, work) if not w.is_completed()]
 
     def abort_job(self, action: str, reason: str) -> NoReturn:
         """End the job in every process, and raise `JobError` in this one."""
@@ -188,9 +217,10 @@ class Connection:
 
     def close(self, error: BaseException | None = None) -> None:
         """Leave the job and destroy the groups. `error` is the reason for leaving, if any."""
-        if self.broken is not None and self.data is not self.control:
-            assert self.data is not None
-            self.data.abort()  # Destroying the group would wait for transfers to a dead process.
+        groups = self.all_groups()
+        if self.broken is not None and self.backend != "gloo":
+            for group in groups:
+                group.data.abort()  # Destroying it would wait for transfers to a dead process.
         reason = f"process {self.rank} has left the job"
         if fault := self.last_fault if error is None else describe_error(error):
             reason += f" after {fault}"
@@ -199,45 +229,41 @@ class Connection:
         deadline = time.monotonic() + _CLOSE_SECONDS
         while time.monotonic() < deadline and not all(box[-1] for box in self._notices.values()):
             time.sleep(0.005)
-        for peer in self._notices:
-            # A group cannot be destroyed while it has pending receives. When one receive times out,
-            # Gloo cancels them all.
-            with contextlib.suppress(RuntimeError):
-                self._probe(peer).wait(timedelta(milliseconds=1))
-        self._posted, self.unfinished = [], []
-        for group in dict.fromkeys([self.data, self.control]):
-            # This fails if the user has already destroyed the default group, and with it all
-            # others.
-            with contextlib.suppress(ValueError, AssertionError):
-                dist.destroy_process_group(group)
-        self.control = self.data = None
+        for group in groups:
+            for position in (i for i, rank in enumerate(group.ranks) if rank != self.rank):
+                # A group cannot be destroyed while it has pending receives. When one receive times
+                # out, Gloo cancels them all.
+                with contextlib.suppress(RuntimeError):
+                    _probe(group, position).wait(timedelta(milliseconds=1))
+        self._posted, self.unfinished, self.groups, self.waits = [], [], {}, None
+        for group in reversed(groups):
+            group.destroy()
 
     def _end(self, notice: str, reason: str) -> None:
         """Mark the connection as broken and send the shutdown notice, unless already done."""
         if self.broken is not None:
             return
         self.broken = reason
-        assert self.control is not None
         text = notice.encode(errors="replace")[: _NOTICE_BYTES - 1]
         message = as_tensor(bytearray(text.ljust(_NOTICE_BYTES - 1, b"\0") + b"\1"))
         for peer in self._notices:
             with contextlib.suppress(RuntimeError):
-                self._posted.append(self.control.send([message], peer, _NOTICE_TAG))
+                self._posted.append(self.world.control.send([message], peer, _NOTICE_TAG))
 
     def _find_dead_peers(self) -> str | None:
         """Return a message naming any processes whose sockets closed without a notice."""
         dead = []
         for peer, inbox in self._notices.items():
             try:
-                self._probe(peer)
+                _probe(self.world, peer)
             except RuntimeError:
                 dead += [] if inbox[-1] else [peer]
         return f"{_names(dead)} died or lost its connection" if dead else None
 
-    def _probe(self, peer: int) -> dist.Work:
-        """Post a receive that nothing will match. Gloo raises if the peer's socket has closed."""
-        assert self.control is not None
-        return self.control.recv([as_tensor(bytearray(1))], peer, _PROBE_TAG)
+
+def _probe(group: Group, position: int) -> dist.Work:
+    """Post a receive that nothing will match. Gloo raises if that member's socket has closed."""
+    return group.control.recv([as_tensor(bytearray(1))], position, _PROBE_TAG)
 
 
 def _completes(work: dist.Work) -> bool:

@@ -5,19 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 from fpar._comm.moves import LocalMoves
-from fpar._devices.discovery import devices
+from fpar._devices.discovery import Devices
 from fpar._devices.streams import lane_places
+from fpar._mesh import flat_devices, grid_of, local_lanes, resolve_mesh
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
-from fpar._partition.options import check_dims, plan_sizes
+from fpar._partition.options import check_dims
+from fpar._partition.partition import Role
+from fpar._partition.sizes import plan_partition
 from fpar._shards import Shards, make_shards
 from fpar._torch.compiling import eager
 from fpar.distributed._devices import ProcessDevices
-from fpar.distributed._job import process_index
 
 
 @eager
-def local(tree: Any, *, dim: Any = 0) -> Shards[Any]:
+def local(tree: Any, devices: Devices | None = None, *, dim: Any = 0) -> Shards[Any]:
     """`Shards` of a batch of which each process has loaded only its own rows.
 
     >>> fpar.gather(fpar.distributed.local(torch.arange(5)))
@@ -27,16 +29,24 @@ def local(tree: Any, *, dim: Any = 0) -> Shards[Any]:
     Nothing is sent. With no job this is `scatter`.
 
     Args:
-        tree: This process's rows.
+        tree: This process's rows. On a mesh, it is the block that `scatter` would give its lane,
+            so processes along an axis that does not split the batch must load the same rows.
+        devices: The job's devices, which is the default, or a `Mesh` of them.
         dim: As in `scatter`.
     """
     dims = check_dims(dim, "local", "dim", (None, "items"))
     argument = Argument(tree, "local", "tree", dims, copy=True)
-    everyone, connection = devices(), ProcessDevices.connection
-    own = (connection.device,) if connection else everyone
-    argument.check_resident_on(own)
-    with LocalMoves("local", lane_places(own, None, "local")) as moves:
-        sizes = plan_sizes(argument, moves, None, strict=False)
-        trees = Delivery(argument, moves, sizes, guard=False).trees
-        first = process_index()
-        return make_shards({first + i: moves.from_lane(i, x) for i, x in trees.items()}, everyone)
+    everyone = resolve_mesh(devices, "local")
+    own, grid, lanes = flat_devices(everyone), grid_of(everyone), local_lanes(everyone)
+    in_job = isinstance(own, ProcessDevices)
+    if in_job:  # The tree is delivered to one lane, along axes that all have size 1.
+        own, grid = (own[lanes[0]],), grid._replace(sizes=(1,) * len(grid.sizes))
+    with LocalMoves("local", lane_places(own, None, "local"), grid) as moves:
+        argument.check_resident_on(moves.devices)
+        partition = plan_partition(argument, moves, grid, Role.TREE)
+        trees = Delivery(argument, moves, partition, guard=False).trees
+        values = {lanes[i]: moves.from_lane(i, tree) for i, tree in trees.items()}
+    if not grid.is_mesh:
+        return make_shards(values, everyone)
+    layout = argument.layout(partition)
+    return make_shards(values, everyone, layout.as_block(len(everyone)) if in_job else layout)

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fpar._comm.communicator import Communicator
 from fpar._comm.gradients import take_gradients
 from fpar._comm.moves import Moves
 from fpar._comm.primitives import Collective, GradientSpec
@@ -66,11 +65,12 @@ class BucketReducer:
 
     def backward(
         self,
-        communicator: Communicator,
+        lane: int,
         loss: Tensor,
         scale: float,
         replicas: list[Tensor],
         pieces: list[Tensor],
+        has_collectives: bool,
     ) -> None:
         self._leaves = leaves = replicas
         channel = self._transport.channel
@@ -79,7 +79,8 @@ class BucketReducer:
         self._key = hashlib.blake2b(facts, digest_size=8).hexdigest()
         self._plan = self._connection.gradient_orders.get(self._key, [])
         # Buckets cannot leave early if backward has collectives: the two could wait for each other.
-        self._waiting = [] if communicator.sequence_number else list(self._buckets())
+        # If there are slices, another process may have collectives although this one has none.
+        self._waiting = [] if has_collectives or self._call.has_slices else list(self._buckets())
         planned = {i for bucket in self._waiting for i in bucket}
         hooks = [
             leaf.register_post_accumulate_grad_hook(
@@ -108,13 +109,20 @@ class BucketReducer:
         if self._connection.device.type == "cpu":  # On an accelerator, `item` would have to wait.
             self._call.report["loss"] = loss.item()
 
+    def losses(self) -> list[Tensor]:
+        if "loss" in self._call.report:
+            each = [self._call.reports[rank]["loss"] for rank in self._transport.ranks]
+            return list(self._loss.new_tensor(each).unbind())
+        parts = {self._transport.lane: [self._loss]}
+        return [loss for (loss,) in self._moves.gather(parts, self._moves.output_device)]
+
     def result(self) -> tuple[Tensor, list[Tensor | None]]:
         reports = [self._call.reports[rank] for rank in self._transport.ranks]
-        return self._total_loss(reports), self._gradients(reports)
+        return self._total_loss(), self._gradients(reports)
 
-    def _total_loss(self, reports: list[dict[str, Any]]) -> Tensor:
+    def _total_loss(self) -> Tensor:
         if "loss" in self._call.report:
-            return add_up(self._loss.new_tensor([report["loss"] for report in reports]).unbind())
+            return add_up(self.losses())
         parts = {self._transport.lane: [self._loss]}
         return self._moves.reduce(parts, self._moves.output_device)[0]
 
@@ -185,7 +193,11 @@ class BucketReducer:
             if self._transport.is_idle:
                 flat.zero_()
             self._sent.append(
-                (bucket, grads, connection.start(dist.all_reduce, flat, group=connection.data))
+                (
+                    bucket,
+                    grads,
+                    connection.start(dist.all_reduce, flat, group=connection.world.data),
+                )
             )
 
     def _pack(self, bucket: list[int]) -> tuple[Tensor, list[Tensor]]:

@@ -31,22 +31,24 @@ _INLINE_BYTES = 512
 class Transport:
     """The processes of a channel, as lanes. Process `ranks[i]` runs lane i.
 
-    Any other process is an *idle rank*. It repeats lane 0's work and receives what that lane does,
-    but what it would send is dropped. That way it finds the same buffers and builds the same graph.
+    Any other member of the channel's group is an *idle rank*. It repeats lane 0's work and receives
+    what that lane does, but what it would send is dropped. That way it finds the same buffers and
+    builds the same graph.
     """
 
     def __init__(self, channel: Channel, ranks: Sequence[int]) -> None:
         self.channel, self.connection, self.ranks = channel, channel.connection, ranks
-        self.lane_of = [0] * self.connection.size
-        for lane, rank in enumerate(ranks):
-            self.lane_of[rank] = lane
-        self.lane = self.lane_of[self.connection.rank]
-        self.is_idle = ranks[self.lane] != self.connection.rank
+        self._group = group = channel.group
+        self._members = list(map(group.ranks.index, ranks))  # Each lane's position in the group.
+        lanes = {rank: lane for lane, rank in enumerate(ranks)}
+        self.lane_of = [lanes.get(rank, 0) for rank in group.ranks]
+        self.lane = lanes.get(self.connection.rank, 0)
+        self.is_idle = self.connection.rank not in lanes
 
     def all_gather_json(self, signature: Signature, value: Any) -> list[Any]:
         """Every lane's JSON value."""
         values = self.channel.all_gather(signature, value)
-        return [values[rank] for rank in self.ranks]
+        return list(map(values.__getitem__, self._members))
 
     def maximum(self, signature: Signature, values: Sequence[int]) -> list[int]:
         """The largest of all processes' values, position by position."""
@@ -69,7 +71,7 @@ class Transport:
         notes = self.channel.all_to_all(signature, [[bits, m and m.specs] for m in sent])
         specs = [note[1] for note in notes]
         arrived = self._transfer(sent, [spec or [] for spec in specs])
-        columns = [[tensor.clone() for tensor in arrived[rank]] for rank in self.ranks]
+        columns = [[tensor.clone() for tensor in arrived[member]] for member in self._members]
         return columns, _in_any_process([note[0] for note in notes])
 
     def all_reduce(
@@ -82,7 +84,7 @@ class Transport:
         notes = self.channel.all_gather(
             signature, [_bits(flags), message.specs, self._inline(message)]
         )
-        _, specs, inline = zip(*(notes[rank] for rank in self.ranks))
+        _, specs, inline = zip(*(notes[member] for member in self._members))
         if None in inline:
             sums = self._sum(tensors, specs)
         else:
@@ -120,10 +122,10 @@ class Transport:
                 return [sums[i] for i in range(len(tensors))]
             message = None if self.is_idle else Message([tensors[i] for i in rest])
             expected: list[list[Spec]] = [[] for _ in self.lane_of]
-            for rank, own in zip(self.ranks, specs):
-                expected[rank] = [own[i] for i in rest]
+            for member, own in zip(self._members, specs):
+                expected[member] = [own[i] for i in rest]
             arrived = self._transfer([message] * len(expected), expected)
-        sums.update(zip(rest, map(add_up, zip(*(arrived[rank] for rank in self.ranks)))))
+        sums.update(zip(rest, map(add_up, zip(*map(arrived.__getitem__, self._members)))))
         return [sums[i] for i in range(len(tensors))]
 
     def _large(self, tensors: list[Tensor], specs: Sequence[list[Spec]]) -> list[list[int]]:
@@ -170,7 +172,7 @@ class Transport:
     def _run(self, operation: Callable[..., Any], *args: Any) -> None:
         connection = self.connection
         connection.finish(
-            connection.start(operation, *args, group=connection.data), self.channel.caller
+            connection.start(operation, *args, group=self._group.data), self.channel.caller
         )
 
 

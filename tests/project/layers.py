@@ -11,7 +11,7 @@ LAYERS = [
     ["_trees"],
     ["_workers"],
     ["_devices"],
-    ["_layout", "_shards", "_display", "_spans", "_trace", "_alerts"],
+    ["_layout", "_mesh", "_shards", "_display", "_spans", "_trace", "_alerts"],
     ["_comm"],
     ["_partition"],
     ["_lanes"],

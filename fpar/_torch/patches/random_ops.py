@@ -92,8 +92,13 @@ def _kernel(op: OpOverload) -> Callable[..., object]:
             or _is_accelerator_default(given)
             or (generators.common and is_split(given))
         ):
-            args, kwargs["generator"] = args[:position], generators.drawing_on(device)
-        return run()
+            given = generators.drawing_on(device)
+            args, kwargs["generator"] = args[:position], given
+        elif not is_split(given):
+            return run()
+        result = run()
+        generators.after_draw(given)
+        return result
 
     return kernel
 
@@ -146,8 +151,8 @@ def _on_default_generator(run: Callable[[], T], generators: Generators, device: 
         finally:
             current.generators = generators
     # Attention without dropout comes here too, and must not advance the caller's generator.
-    if generators.seeds.drawn or not _states_equal(before, after):
-        generators.drawing_on(device).set_state(after)
+    if (generators.seeds.drawn and not generators.reseeds) or not _states_equal(before, after):
+        generators.after_draw(generators.drawing_on(device).set_state(after))
     return result
 
 
