@@ -25,7 +25,7 @@ from fpar._mesh import resolve_mesh
 from fpar._partition.argument import Argument
 from fpar._partition.join import Rules, keep
 from fpar._partition.join_mesh import join
-from fpar._partition.options import check_axes, check_dims
+from fpar._partition.options import check_axes, check_dims, has_keep
 from fpar._partition.partition import Role
 from fpar._partition.sizes import Sizes
 from fpar._partition.weights import check_weight, normalized_weights, weigh
@@ -33,8 +33,6 @@ from fpar._shards import Shards
 from fpar._spans import span
 from fpar._threads.backward import backward_in_lanes
 from fpar._torch.compiling import eager
-from fpar._trees.dims import first_rule
-from fpar._trees.structure import flatten, is_single
 
 IN_WORDS = (None, "items")
 OUT_WORDS = (None, "items", "sum", "mean", "max", "min", "stack", "keep")
@@ -298,16 +296,12 @@ def _map(
         # The weights come first, because `fn` may write to its shard.
         weights = None if weight is None else _weigh(call, weight)
         results = call.run(work)
-        if not _keeps_any(rules.dims.value):
+        if not has_keep(rules.dims):
             # Kept outputs stay in the graph as they are: one may be differentiated by another.
             results = backward_in_lanes(call, results)
         with span("move", "gather"):
             in_mean = functools.partial(_weights_in_mean, call, rules, weights)
             return join(backend, call.grid, results, "output", rules, device, in_mean)
-
-
-def _keeps_any(dims: Any) -> bool:
-    return "keep" in map(first_rule, [dims] if is_single(dims) else flatten(dims, "", "")[0])
 
 
 def _weigh(call: Call, weight: Callable[..., Any]) -> list[float]:

@@ -37,15 +37,15 @@ def check_agreement(
     grid, axes = partition.grid, partition.replica_axes
     each = torch.stack(list(values)).view(grid.sizes)
     differ = [~agree(each, each.narrow(axis, 0, 1)).all() for axis in axes]
-    with untransformed():  # Under vmap, each has a value for every entry of that batch.
-        flags = torch.stack([torch.func.debug_unwrap(flag).any() for flag in differ])
 
     def report(differ: list[bool], late: bool) -> None:
         for axis in compress(axes, differ):
             when = " This was found in an earlier call, whose results are wrong." if late else ""
             raise ValueError(f"{backend.caller}: {message(repr(grid.names[axis]))}{when}")
 
-    when_known(flags, report, wait=backend.is_distributed)
+    with untransformed():  # Under vmap, each flag has a value for every entry of that batch.
+        flags = torch.stack([torch.func.debug_unwrap(flag).any() for flag in differ])
+        when_known(flags, report, wait=backend.is_distributed)
 
 
 def check_same_rows(backend: Backend, partition: Partition, batch: Delivery) -> None:

@@ -14,13 +14,13 @@ from fpar._devices import streams
 from fpar._devices.grid import Grid
 from fpar._partition.join import Rules, Weights, join_axis, keep
 from fpar._partition.join_plan import SAME_TREE, is_leaf
-from fpar._partition.options import without_keep
+from fpar._partition.options import has_keep, without_keep
 from fpar._partition.weights import normalized_weights
 from fpar._shards import Shards
 from fpar._trees.dims import by_axis, first_rule
 from fpar._trees.leaves import is_array, is_number, keep_subclass
 from fpar._trees.mapping import Tensors
-from fpar._trees.structure import flatten
+from fpar._trees.structure import Prefix, flatten
 
 
 def join(
@@ -41,10 +41,13 @@ def join(
         return join_axis(moves, trees, name, rules.along(grid, 0), device, weights)
     if first_rule(rules.dims.value) == "keep":
         return keep(moves, trees)
-    everyones = moves.gather_objects(trees, name, rules.dims)
-    values, has_kept = _prepare(moves, grid, everyones, name, rules, device)
-    values = _collect(moves, values, device)
-    rules = rules._replace(dims=without_keep(rules.dims), new_dim=False)
+    values, has_kept = moves.gather_objects(trees, name, rules.dims), has_keep(rules.dims)
+    if has_kept:
+        values = _set_aside_kept(moves, _Leaves(values, moves.caller, name, rules.dims, grid))
+    values, dims = _collect(moves, values, device), without_keep(rules.dims)
+    if dims.has_dims or rules.new_dim:
+        values = _add_new_dims(_Leaves(values, moves.caller, name, dims, grid), rules, device)
+    rules = rules._replace(dims=dims, new_dim=False)
     for axis in reversed(grid.axes):
         size, bare, joined = grid.sizes[axis], rules.along(grid, axis), []
         local = LocalMoves(moves.caller, [streams.current(device)] * size)
@@ -63,27 +66,40 @@ class _Kept:
         self.shards = shards
 
 
-def _prepare(
-    moves: Moves, grid: Grid, trees: list[Any], name: str, rules: Rules, device: torch.device
-) -> tuple[list[Any], bool]:
-    """Do for each leaf what depends on all its rules at once, and say whether any is kept."""
-    first, each_rule, structure = flatten(trees[0], moves.caller, name, rules.dims, is_leaf)
-    lanes = [first] + [
-        structure.align(tree, "lane 0", f"lane {i} ({grid.describe_lane(i)})", SAME_TREE)
-        for i, tree in enumerate(trees[1:], 1)
-    ]
-    for position, rule in enumerate(each_rule):
-        dims = {dim for dim in by_axis(rule).values() if type(dim) is int}
-        are_scalars = getattr(first[position], "ndim", None) == 0 and rules.stack_scalars
+class _Leaves:
+    """The leaves of every lane's tree, in lane 0's order, and the rule for each."""
+
+    def __init__(self, trees: list[Any], caller: str, name: str, dims: Prefix, grid: Grid) -> None:
+        first, self.rules, self.structure = flatten(trees[0], caller, name, dims, is_leaf)
+        self.lanes = [first] + [
+            self.structure.align(tree, "lane 0", f"lane {i} ({grid.describe_lane(i)})", SAME_TREE)
+            for i, tree in enumerate(trees[1:], 1)
+        ]
+
+    def trees(self) -> list[Any]:
+        return list(map(self.structure.build, self.lanes))
+
+
+def _set_aside_kept(moves: Moves, found: _Leaves) -> list[Any]:
+    for position, rule in enumerate(found.rules):
         if first_rule(rule) == "keep":
-            kept = _Kept(keep(moves, {lane: lanes[lane][position] for lane in moves.places}))
-            for leaves in lanes:
+            kept = _Kept(keep(moves, {lane: found.lanes[lane][position] for lane in moves.places}))
+            for leaves in found.lanes:
                 leaves[position] = kept
-        elif dims and (rules.new_dim or (are_scalars and len(dims) > 1)):
-            where = f"{moves.caller}: {rules.dims.option} is {rule} for {structure.path(position)}"
-            for leaves in lanes:
+    return found.trees()
+
+
+def _add_new_dims(found: _Leaves, rules: Rules, device: torch.device) -> list[Any]:
+    """Make room for the dimensions that leaves are stacked along, which are those of the result."""
+    for position, rule in enumerate(found.rules):
+        dims = {dim for dim in by_axis(rule).values() if type(dim) is int}
+        are_scalars = getattr(found.lanes[0][position], "ndim", None) == 0 and rules.stack_scalars
+        if dims and (rules.new_dim or (are_scalars and len(dims) > 1)):
+            caller, path = found.structure.caller, found.structure.path(position)
+            where = f"{caller}: {rules.dims.option} is {rule} for {path}"
+            for leaves in found.lanes:
                 leaves[position] = _with_new_dims(leaves[position], dims, device, where)
-    return list(map(structure.build, lanes)), "keep" in map(first_rule, each_rule)
+    return found.trees()
 
 
 def _with_new_dims(leaf: Any, dims: set[int], device: torch.device, where: str) -> Any:

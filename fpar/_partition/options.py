@@ -7,7 +7,7 @@ from typing import Any
 
 from fpar._devices.grid import Grid
 from fpar._trees.dims import Dims, along, axis_names, by_axis, first_rule
-from fpar._trees.structure import Prefix, flatten
+from fpar._trees.structure import Prefix, flatten, is_single
 
 
 def check_dims(dims: Any, caller: str, option: str, words: Sequence[str | None]) -> Prefix:
@@ -46,6 +46,12 @@ def along_axis(dims: Prefix, grid: Grid, axis: int) -> Prefix:
     if axis == 0 and not dims.has_dims:
         return dims
     return _map_rules(lambda rule: along(rule, grid.names[axis], axis == 0), dims)
+
+
+def has_keep(dims: Prefix) -> bool:
+    """Whether the option leaves any subtree in its lanes."""
+    rules = [dims.value] if is_single(dims.value) else flatten(dims.value, "", dims.option)[0]
+    return "keep" in map(first_rule, rules)
 
 
 def without_keep(dims: Prefix) -> Prefix:

@@ -22,9 +22,11 @@ from fpar._devices.grid import Grid
 from fpar._devices.transfer import broadcast, move
 from fpar._mesh import arrange
 from fpar._partition.argument import Argument
+from fpar._partition.options import has_keep
 from fpar._shards import entries, layout_of, make_shards
 from fpar._torch.linear import Columns, apply
 from fpar._torch.transforms import is_differentiated
+from fpar._trees.dims import first_rule
 from fpar._trees.mapping import Tensors, tree_leaves
 from fpar._trees.structure import Prefix, flatten
 from fpar.distributed import _moves as moves
@@ -156,10 +158,11 @@ class ProcessBackend(Backend):
         self, values: dict[int, Any], name: str = "a lane", rules: Prefix | None = None
     ) -> list[Any]:
         sent = own = values[self._lane]
-        if rules is not None and "keep" in flatten(rules.value, self.caller, rules.option)[0]:
-            is_leaf = lambda _, rule: rule in ("keep", "items")
+        if rules is not None and has_keep(rules):
+            is_leaf = lambda _, rule: first_rule(rule) in ("keep", "items")
             leaves, each_rule, structure = flatten(own, self.caller, name, rules, is_leaf)
-            sent = structure.build([OWN if r == "keep" else x for x, r in zip(leaves, each_rule)])
+            kept = [first_rule(rule) == "keep" for rule in each_rule]
+            sent = structure.build([OWN if is_kept else x for x, is_kept in zip(leaves, kept)])
         action = "sharing sizes" if rules is None else "joining"
         return all_gather_tree(self._transport, Signature(action), own, name, sent)
 
