@@ -16,14 +16,15 @@ demo: $(VENV)/.demo
 test-quick: $(VENV)/.test
 	$(PARALLEL) --quick
 
-# The contract suite runs three times: here, on three processes, and on the simulated accelerator.
+# The contract suite runs three times: here, on processes, and on the simulated accelerator.
 test: test-native test-gloo test-sim
 
 test-native: $(VENV)/.test
 	$(PARALLEL)
 
 test-gloo: $(VENV)/.test
-	$(PYTEST) --backend=gloo tests/contract tests/distributed/in_job
+	$(PYTEST) --backend=gloo tests/contract tests/distributed/in_job --ignore tests/contract/meshes
+	$(PYTEST) --backend=gloo --processes=6 tests/contract/meshes
 
 test-sim: $(VENV)/.test
 	@if command -v g++ >/dev/null; then \

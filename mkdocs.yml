@@ -40,6 +40,8 @@ nav:
       - Use torch.func: torch-func.md
       - Use collectives: collectives.md
       - Recipes: recipes.md
+      - Use a mesh: meshes.md
+      - Mesh recipes: mesh-recipes.md
       - Use accelerators and streams: streams.md
       - Run on many processes: distributed.md
       - Trace a step: tracing.md

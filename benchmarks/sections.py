@@ -113,6 +113,14 @@ SECTIONS = {
             "fpar": entry("training.processes", gloo=True),
         },
     ),
+    "tensor-parallel": Section(
+        "Tensor-parallel step on Gloo processes",
+        ("small-block", "large-block", "four-blocks"),
+        {
+            "parallelize_module": entry("tensor_parallel.torch_styles", gloo=True),
+            "fpar": entry("tensor_parallel.mesh", gloo=True),
+        },
+    ),
     "one-lane": Section(
         "Training step on one accelerator",
         ("cnn", "transformer"),

@@ -71,6 +71,9 @@ TARGETS = [
     Target("Memory at ten times the size", "scaling", "10x", "1x", most=11, of="growth"),
     Target("Time on processes over DDP's", "processes", "fpar", "ddp", most=1.05),
     Target(
+        "Time over parallelize_module's", "tensor-parallel", "fpar", "parallelize_module", most=1
+    ),
+    Target(
         "One accelerator lane's time over plain torch's", "one-lane", "fpar", "plain", most=1.02
     ),
     Target("Speed of prefetch against a blocking copy", "prefetch", "plain", "fpar", least=1),

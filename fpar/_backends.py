@@ -38,8 +38,10 @@ def open_backend(
     """
     resident = [argument for argument in arguments if argument.plan.resident]
     if devices is None and resident:
-        held = [shards.devices for argument in resident for _, shards in argument.shards()]
-        devices = next((mesh for mesh in held if type(mesh) is Mesh), held[0])
+        for argument in resident:
+            for _, shards in argument.shards():
+                if devices is None or (type(devices) is not Mesh and type(shards.devices) is Mesh):
+                    devices = shards.devices
     devices = resolve_mesh(devices, caller)
     for argument in resident:
         argument.check_resident_on(devices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -100,7 +101,12 @@ def flat_devices(devices: Any) -> Any:
 
 def grid_of(devices: Sequence[torch.device]) -> Grid:
     """Return the axes of a mesh, or the one unnamed axis of any other sequence of devices."""
-    return devices._grid if type(devices) is Mesh else Grid((None,), (len(devices),))
+    return devices._grid if type(devices) is Mesh else _one_axis(len(devices))
+
+
+@functools.cache
+def _one_axis(size: int) -> Grid:
+    return Grid((None,), (size,))
 
 
 def grid_of_shape(shape: Mapping[str, int]) -> Grid:
@@ -115,8 +121,9 @@ def local_lanes(devices: Sequence[torch.device]) -> Sequence[int]:
 
 def resolve_mesh(devices: Any, caller: str) -> Sequence[torch.device]:
     """Do what `resolve_devices` does, but keep the axes of a mesh."""
-    resolved = resolve_devices(flat_devices(devices), caller)
-    return arrange(resolved, devices._grid) if type(devices) is Mesh else resolved
+    if type(devices) is Mesh:  # One that was unpickled may name devices that this machine lacks.
+        return arrange(resolve_devices(devices._devices, caller), devices._grid)
+    return resolve_devices(devices, caller)
 
 
 def describe_devices(devices: Sequence[torch.device]) -> str:

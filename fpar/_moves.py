@@ -244,13 +244,6 @@ def _with_shards(tree: Any, caller: str) -> Any:
     return Shards(tree, [first[0].device if first else CPU for first in firsts])
 
 
-def _default_dims(shards: Shards[Any]) -> Prefix:
-    grid, layout = grid_of(shards.devices), layout_of(shards)
-    if layout is None or not grid.is_mesh:
-        return Prefix("dim", 0)
-    return Prefix("dim", layout.rules(entries(shards), grid), has_dims=True)
-
-
 def _join_shards(
     caller: str,
     shards: Shards[Any],
@@ -262,17 +255,20 @@ def _join_shards(
 ) -> Any:
     devices = flat_devices(shards.devices) if rules.dims.option == "op" else shards.devices
     with Preparing(caller, devices):
+        grid = grid_of(devices)
         if rules.dims.value is _BY_LAYOUT:
-            rules = rules._replace(dims=_default_dims(shards))
-        check_axes(rules.dims, grid_of(devices), caller)
+            layout = layout_of(shards) if grid.is_mesh else None
+            dims = layout.rules(entries(shards), grid) if layout else 0
+            rules = Rules(Prefix("dim", dims, has_dims=layout is not None), rules.pad)
+        check_axes(rules.dims, grid, caller)
         options = {rules.dims.option: rules.dims.value, "pad": rules.pad}
         backend = open_backend(caller, devices, streams, (), options)
     with backend:
         trees = {lane: backend.to_lane(lane, tree) for lane, tree in entries(shards).items()}
         if not (non_blocking and target is CPU):
-            return join(backend, backend.grid, trees, name, rules, target or backend.output_device)
+            return join(backend, grid, trees, name, rules, target or backend.output_device)
         # The CPU cannot join tensors that it has not waited for, so they are joined first.
         download = lambda tensors: move(tensors, CPU_PLACE, non_blocking=True)
         return map_together(
-            download, join(backend, backend.grid, trees, name, rules, backend.output_device), caller
+            download, join(backend, grid, trees, name, rules, backend.output_device), caller
         )

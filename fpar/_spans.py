@@ -64,7 +64,7 @@ class LaneInfo(Protocol):
 
 Kind = Literal["call", "move", "compute", "compiled", "wait"]
 # A listener takes the arguments of `span`, and returns a context to hold open during the span.
-Listener = Callable[[Kind, str, LaneInfo | None], AbstractContextManager[object]]
+Listener = Callable[[Kind, str, LaneInfo | None, Sequence[int]], AbstractContextManager[object]]
 
 # This is a context variable because lanes inherit their caller's context, and other threads do not.
 listeners: ContextVar[tuple[Listener, ...]] = ContextVar("fpar_listeners", default=())
@@ -76,13 +76,18 @@ def watched() -> bool:
     return bool(listeners.get()) or profiling()
 
 
-def span(kind: Kind, name: str, lane: LaneInfo | None = None) -> AbstractContextManager[None]:
-    """Return a context that marks an interval of a lane's work, or the caller's if it is None."""
-    return _recorded(kind, name, lane) if listeners.get() or profiling() else _UNWATCHED
+def span(
+    kind: Kind, name: str, lane: LaneInfo | None = None, group: Sequence[int] = ()
+) -> AbstractContextManager[None]:
+    """Return a context that marks an interval of a lane's work, or the caller's if it is None.
+
+    For a wait among threads, `group` has the lanes that meet.
+    """
+    return _recorded(kind, name, lane, group) if listeners.get() or profiling() else _UNWATCHED
 
 
 @contextlib.contextmanager
-def _recorded(kind: Kind, name: str, lane: LaneInfo | None) -> Iterator[None]:
+def _recorded(kind: Kind, name: str, lane: LaneInfo | None, group: Sequence[int]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if profiling():
             label = name
@@ -90,5 +95,5 @@ def _recorded(kind: Kind, name: str, lane: LaneInfo | None) -> Iterator[None]:
                 label = f"lane {lane.number} ({lane.device})"
             stack.enter_context(torch.profiler.record_function(f"fpar: {label}"))
         for listener in listeners.get():
-            stack.enter_context(listener(kind, name, lane))
+            stack.enter_context(listener(kind, name, lane, group))
         yield

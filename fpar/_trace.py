@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter, thread_time
 
@@ -76,7 +76,7 @@ class Trace:
         return tuple(listener for listener in spans.listeners.get() if listener != self._listen)
 
     def _listen(
-        self, kind: spans.Kind, name: str, lane: LaneInfo | None
+        self, kind: spans.Kind, name: str, lane: LaneInfo | None, group: Sequence[int]
     ) -> AbstractContextManager[None]:
         """Return the context that records one span. This is the trace's `Listener`."""
         if lane is None and threading.get_ident() != self._thread:
@@ -93,7 +93,9 @@ class Trace:
                 if kind == "compute":
                     return self._compute(call, lane)
                 if run := call.runs.get(lane.number):
-                    return (_compiled if kind == "compiled" else _collective)(run, name, lane)
+                    if kind == "compiled":
+                        return _compiled(run, name, lane)
+                    return _collective(run, name, lane, group)
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -154,7 +156,7 @@ class Trace:
 
 
 @contextlib.contextmanager
-def _collective(run: LaneRecord, name: str, lane: LaneInfo) -> Iterator[None]:
+def _collective(run: LaneRecord, name: str, lane: LaneInfo, group: Sequence[int]) -> Iterator[None]:
     """Record a lane's time in a collective, which does not count as time off its core."""
     start = _time_when_idle(lane)
     run.off_core += _off_core_clock(lane)
@@ -163,8 +165,9 @@ def _collective(run: LaneRecord, name: str, lane: LaneInfo) -> Iterator[None]:
         _time_when_idle(lane)
     finally:
         run.off_core -= _off_core_clock(lane)
+        run.collective_seconds[name] += perf_counter() - start
         if len(run.collectives) < KEPT_COLLECTIVES:
-            run.collectives.append(Bar("waiting", name, start, perf_counter()))
+            run.collectives.append(Bar("waiting", name, start, perf_counter(), frozenset(group)))
         else:
             run.unlisted += perf_counter() - start
 

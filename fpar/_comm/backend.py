@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -47,6 +47,20 @@ class Reducer(Protocol):
         """
 
 
+class Communicators(Protocol):
+    """Connects the lanes to each other for one run. A communicator is made when it is needed."""
+
+    @property
+    def failed_elsewhere(self) -> Container[int]:
+        """The lanes that raised only because another one failed or disagreed."""
+
+    def for_slice(self, lane: int, grid: Grid, lanes: Sequence[int]) -> BackendCommunicator:
+        """A new communicator for a slice that the lane is in, given the slice's axes and lanes."""
+
+    def leave(self, lane: int, error: BaseException | None) -> None:
+        """Say that the lane has returned or has raised `error`, so that nobody waits for it."""
+
+
 class Backend(Moves):
     """The lanes of a call: the four moves, and what it takes to run a function in each lane."""
 
@@ -58,8 +72,8 @@ class Backend(Moves):
         """A back end with only these lanes, which are numbered from 0 and form `grid`."""
 
     @abstractmethod
-    def communicators(self, grid: Grid) -> list[BackendCommunicator]:
-        """For one run, a new communicator over all axes for each lane that this process runs."""
+    def communicators(self) -> Communicators:
+        """Get ready for one run of the lanes, and return what connects them."""
 
     @abstractmethod
     def reducer(self) -> Reducer:

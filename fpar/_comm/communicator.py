@@ -67,15 +67,13 @@ class Communicator(ABC):
 class BackendCommunicator(Communicator, Engine):
     """The communicator for a slice of one call's lanes.
 
-    Each back end has a subclass, which supplies the methods of `Engine` and the abstract ones here.
+    Each back end has a subclass, which supplies the methods of `Engine` and `all_gather_object`.
 
     Attributes:
         sequence_number: How many primitives this lane has started, not counting their backwards.
-        failed_elsewhere: Whether this lane raised only because another one failed or disagreed.
     """
 
     sequence_number = 0
-    failed_elsewhere = False
 
     def all_reduce(self, signature: Signature, tensors: list[Tensor]) -> list[Tensor]:
         return apply(AllReduce(self, signature, self._next_label()), [tensors])[0]
@@ -101,14 +99,6 @@ class BackendCommunicator(Communicator, Engine):
         """The sums over lanes of the leaves' gradients. A sum is None if every lane's term is."""
         op = AllReduce(self, signature, self._next_label())
         return op.apply_to_gradients([grads], [list(map(GradientSpec.of, leaves))], 1)[0]
-
-    @abstractmethod
-    def for_slice(self, grid: Grid, lanes: Sequence[int]) -> BackendCommunicator:
-        """This lane's communicator for a slice that it is in, given the slice's axes and lanes."""
-
-    @abstractmethod
-    def close(self, error: BaseException | None) -> None:
-        """Say that the lane has returned or has raised `error`, so that nobody waits for it."""
 
     def _next_label(self) -> str:
         self.sequence_number += 1

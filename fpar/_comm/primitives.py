@@ -27,7 +27,7 @@ from fpar._torch.linear import Columns, Gradients, Linear, apply
 
 # What kind of gradient a leaf has. The values between these are for sparse gradients, and give the
 # number of sparse dimensions plus one. The largest over all lanes is the kind of their sum.
-_NONE, _DENSE = 0, 99
+_NONE, DENSE = 0, 99
 
 
 class Engine(ABC):
@@ -53,6 +53,10 @@ class Engine(ABC):
     def maximum(self, signature: Signature, values: Sequence[int]) -> list[int]:
         """The largest of all lanes' small integers, position by position."""
 
+    def gradient_kinds(self, signature: Signature, kinds: Sequence[int]) -> Sequence[int]:
+        """`maximum`, for values of which `DENSE` is the largest possible."""
+        return self.maximum(signature, kinds)
+
 
 class GradientSpec(NamedTuple):
     """Enough about a tensor to make a gradient of zeros for it."""
@@ -66,7 +70,7 @@ class GradientSpec(NamedTuple):
         return cls(tensor.shape, tensor.dtype, tensor.device)
 
     def zeros(self, kind: int) -> Tensor:
-        if kind == _DENSE:
+        if kind == DENSE:
             return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         indices = torch.empty(kind - 1, 0, dtype=torch.long, device=self.device)
         values = torch.empty(0, *self.shape[kind - 1 :], dtype=self.dtype, device=self.device)
@@ -91,6 +95,9 @@ class Collective(Linear):
 
     def maximum(self, signature: Signature, values: Sequence[int]) -> Sequence[int]:
         return self.engine.maximum(signature, values)
+
+    def gradient_kinds(self, kinds: Sequence[int]) -> Sequence[int]:
+        return self.engine.gradient_kinds(self.signature, kinds)
 
     def agree(self, transform: str, flags: list[bool]) -> list[bool]:
         signature = self.signature.renamed(f"{self.signature.action} under {transform}")
@@ -125,7 +132,7 @@ class Collective(Linear):
         A missing gradient counts as zeros. But a leaf that has no gradient in any lane stays None,
         because zeros could turn into NaN further back.
         """
-        kinds = self.maximum(self.signature, [max(map(_kind, leaf)) for leaf in zip(*grads)])
+        kinds = self.gradient_kinds([max(map(_kind, leaf)) for leaf in zip(*grads)])
         filled = [
             [
                 spec.zeros(kind) if grad is None else grad
@@ -177,4 +184,4 @@ class AllToAll(Collective):
 
 
 def _kind(grad: Tensor | None) -> int:
-    return _NONE if grad is None else grad.sparse_dim() + 1 if grad.is_sparse else _DENSE
+    return _NONE if grad is None else grad.sparse_dim() + 1 if grad.is_sparse else DENSE

@@ -30,6 +30,8 @@ def as_text(stats: TraceStats, elapsed: float, synchronised: bool) -> str:
     lines = [f"Trace {_extent(stats, elapsed)}", f"Limited by {limit}: {reason}"]
     if compiled := stats.describe_compiled():
         lines.append(f"Compiled: {compiled}")
+    if collectives := stats.describe_collectives():
+        lines.append(f"Collectives, for the average lane: {collectives}")
     return "\n".join([*lines, *style.columns(table), _footnote(stats, synchronised)])
 
 
@@ -51,6 +53,8 @@ def as_html(stats: TraceStats, elapsed: float, synchronised: bool) -> str:
     ]
     if compiled := stats.describe_compiled():
         blocks.append(f"<b>Compiled:</b> {escape(compiled)}")
+    if collectives := stats.describe_collectives():
+        blocks.append(f"<b>Collectives, for the average lane:</b> {escape(collectives)}")
     blocks += [
         style.table(table, ["", "width:100%;min-width:260px", *["text-align:right"] * 3]),
         style.faint(_footnote(stats, synchronised)),

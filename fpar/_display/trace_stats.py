@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
-from fpar._display.style import duration
+from fpar._display.style import clip, duration
 
 # These limits keep a trace's size bounded. They apply to the timeline, and not to the totals.
 KEPT_CALLS = 12
@@ -17,6 +19,7 @@ _KEPT_NAMES = 5  # The most compiled functions to name.
 CALLER = -1  # The number of the caller's row in the timeline. A lane's row has the lane's number.
 
 # Calling a map and waking its lanes takes some hundreds of microseconds, whatever they then do.
+_KEPT_COLLECTIVE_NAMES = 8
 # Work that is shorter than this is not worth splitting.
 _MIN_USEFUL_SECONDS = 1e-3
 _BOTTLENECK_FRACTION = 0.15  # A cost is the bottleneck only if it takes this much of the time.
@@ -29,6 +32,7 @@ class Bar(NamedTuple):
     name: str
     start: float
     end: float
+    group: frozenset[int] = frozenset()  # For a collective among threads, the lanes that meet.
 
 
 @dataclasses.dataclass
@@ -43,6 +47,7 @@ class LaneRecord:
         unlisted: The time spent in any further collectives.
         off_core: The part of a CPU lane's computing time for which its thread was not running.
         compiled: The part of the computing time spent in compiled code, by that code's name.
+        collective_seconds: The time spent in collectives, by their names.
     """
 
     device: str
@@ -53,6 +58,9 @@ class LaneRecord:
     unlisted: float = 0.0
     off_core: float = 0.0
     compiled: dict[str, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
+    collective_seconds: dict[str, float] = dataclasses.field(
+        default_factory=lambda: defaultdict(float)
+    )
 
     def compute_intervals(self) -> list[tuple[float, float]]:
         """Return the start and end of each interval before, between and after the collectives."""
@@ -92,6 +100,7 @@ class TraceStats:
         remote: Whether other processes ran some of the lanes.
         gaps: Whether a timeline is cut short because a lane made too many collectives.
         compiled: The seconds that the average lane spent in compiled code, by that code's name.
+        collectives: The same for collectives, whose names include their axes.
     """
 
     def __init__(self) -> None:
@@ -102,6 +111,7 @@ class TraceStats:
         self.recent_calls: deque[CallTimeline] = deque(maxlen=KEPT_CALLS)
         self.remote = self.gaps = False
         self.compiled: dict[str, float] = defaultdict(float)
+        self.collectives: dict[str, float] = defaultdict(float)
         # These are seconds for the average lane. The part of `inside` that is not computing,
         # transfer or imbalance is fpar's own overhead.
         self._computing = self._transfer = self._imbalance = self._off_core = 0.0
@@ -120,6 +130,8 @@ class TraceStats:
             spent[lane]["waiting"] += run.unlisted
             for name, seconds in run.compiled.items():
                 self.compiled[name] += seconds / len(runs)
+            for name, seconds in run.collective_seconds.items():
+                self.collectives[name] += seconds / len(runs)
         for row, own in spent.items():
             for activity, seconds in own.items():
                 self.seconds[row, activity] += seconds
@@ -132,7 +144,9 @@ class TraceStats:
             self._computing += fmean(spent[lane]["computing"] for lane in runs)
             self._transfer += fmean(spent[lane]["moving"] for lane in runs)
             self._off_core += fmean(run.off_core for run in runs.values())
-            if call.remote:
+            groups = {bar.group for run in runs.values() for bar in run.collectives}
+            # The lanes of different slices do not keep in step, so their intervals do not pair up.
+            if call.remote or any(0 < len(group) < len(runs) for group in groups):
                 self._imbalance += fmean(spent[lane]["waiting"] for lane in runs)
             else:
                 self._imbalance += _imbalance(list(runs.values()))
@@ -198,6 +212,16 @@ class TraceStats:
         total = percent(sum(self.compiled.values()))
         return f"{total} of the lanes' computing, in {', '.join(parts)}. The rest ran eagerly."
 
+    def describe_collectives(self) -> str:
+        """Return the collectives that took the most time, or "" if there were none."""
+        ranked = sorted(self.collectives.items(), key=lambda item: -item[1])
+        parts = [
+            f"{clip(name, 100)}: {duration(time)}" for name, time in ranked[:_KEPT_COLLECTIVE_NAMES]
+        ]
+        if len(ranked) > _KEPT_COLLECTIVE_NAMES:
+            parts.append(f"{len(ranked) - _KEPT_COLLECTIVE_NAMES} more")
+        return "; ".join(parts)
+
     def _explain_imbalance(self, fraction: float) -> tuple[str, str]:
         if self.remote:
             return "imbalance or transfer", (
@@ -219,10 +243,12 @@ def _lane_rows(call: CallRecord, runs: dict[int, LaneRecord]) -> dict[int, list[
     A lane's time in a collective counts as waiting until the last lane arrives, and as moving from
     then on.
     """
-    collectives_by_order = zip(*(run.collectives for run in runs.values()))
-    arrivals = (
-        [] if call.remote else [max(bar.start for bar in bars) for bars in collectives_by_order]
-    )
+    # A collective is known by its group, and by how many of that group's came before it.
+    keys = {lane: _numbered(run.collectives) for lane, run in runs.items()}
+    arrivals: dict[tuple[frozenset[int], int], float] = defaultdict(float)
+    for lane, run in runs.items():
+        for key, bar in zip(keys[lane], run.collectives):
+            arrivals[key] = max(arrivals[key], bar.start)
     finish = max((run.end for run in runs.values()), default=0.0)
     if call.remote:  # The other processes' lanes have finished by the time the caller continues.
         finish = min((bar.start for bar in call.moves if bar.start >= finish), default=call.end)
@@ -230,8 +256,8 @@ def _lane_rows(call: CallRecord, runs: dict[int, LaneRecord]) -> dict[int, list[
     for lane, run in runs.items():
         bars = [Bar("moving", "inputs", run.woken, run.start)]
         bars += [Bar("computing", call.name, *interval) for interval in run.compute_intervals()]
-        for i, (_, name, start, end) in enumerate(run.collectives):
-            all_arrived = min(arrivals[i], end) if i < len(arrivals) else end
+        for key, (_, name, start, end, _) in zip(keys[lane], run.collectives):
+            all_arrived = end if call.remote else min(arrivals[key], end)
             bars += [
                 Bar("waiting", name, start, all_arrived),
                 Bar("moving", name, all_arrived, end),
@@ -239,6 +265,11 @@ def _lane_rows(call: CallRecord, runs: dict[int, LaneRecord]) -> dict[int, list[
         bars.append(Bar("waiting", "the other lanes", run.end, finish))
         rows[lane] = sorted((bar for bar in bars if bar.end > bar.start), key=lambda b: b.start)
     return rows
+
+
+def _numbered(collectives: list[Bar]) -> list[tuple[frozenset[int], int]]:
+    counters: dict[frozenset[int], Iterator[int]] = defaultdict(itertools.count)
+    return [(bar.group, next(counters[bar.group])) for bar in collectives]
 
 
 def _by_activity(bars: list[Bar]) -> dict[str, float]:

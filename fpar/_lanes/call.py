@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -32,6 +33,7 @@ from fpar._torch.random import SplitGenerators
 
 T = TypeVar("T")
 
+_used_collectives = attrgetter("used_collectives")
 _NO_BATCH = Argument((), "", "")
 _HAS_STATE = "a lane has copies of a Module's tensors"
 
@@ -91,7 +93,7 @@ class Call:
                 "lanes' results for constants. Trace the function itself."
             )
         self.backend, self.arguments, self._keywords = backend, arguments, keywords
-        self.grid = grid = _named(backend, axis_name)
+        self.grid = grid = backend.grid if axis_name is None else _named(backend, axis_name)
         self._batch = batch = batch or _NO_BATCH
         # Resident rows are counted only when they are needed. In a job that is always, because
         # counting takes a message, which a lane could not send by itself later on.
@@ -175,16 +177,16 @@ class Call:
             if delivery.argument.plan.shared:
                 shared += shared_tensors(delivery, backend)
         lock_statuses = dict.fromkeys(backend.places, FREE)
-        communicators = backend.communicators(self.grid)
-        for (index, place), communicator in zip(backend.places.items(), communicators):
+        communicators = backend.communicators()
+        for index, place in backend.places.items():
             lanes.append(lane := Lane(self, index, place, lock_statuses))
-            lane.communicator = communicator
+            lane.communicators = communicators
         run = Run(backend, lanes, work).results
         results = run() if len(backend.devices) == 1 else outside_checkpoint(run)
         if self.state is not None and self.state.entries:
             self.flags.add(_HAS_STATE)
         self.flags = backend.finish(self.flags)
-        self.used_collectives = any(lane.used_collectives for lane in lanes)
+        self.used_collectives = any(map(_used_collectives, lanes))
         for tensors in shared:
             tensors.check_unchanged(self.state)
         return dict(zip(backend.places, results))
@@ -232,7 +234,7 @@ class Call:
 def _named(backend: Backend, axis_name: Hashable) -> Grid:
     """The back end's grid, with the name that a map gives to the axis of a plain list."""
     grid = backend.grid
-    if axis_name is None or axis_name in grid.names:
+    if axis_name in grid.names:
         return grid
     if grid.is_mesh:
         raise ValueError(

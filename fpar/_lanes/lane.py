@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from fpar._comm.backend import Communicators
 from fpar._comm.communicator import BackendCommunicator, Communicator, SingleLane
-from fpar._devices.grid import Axes
+from fpar._devices.grid import Axes, Grid
 from fpar._devices.streams import Place, current
 from fpar._lanes.lock import AWAY, FREE, HOLDING, LockStatuses, acquire, wait_for_holder
 from fpar._lanes.state.lane_state import LaneState
@@ -33,7 +35,7 @@ class Lane:
         place: The lane's device and stream.
         callers_place: The stream that the caller of the map uses on that device.
         lock_statuses: The lock that the lanes of this process share. See `lock.py`.
-        communicator: The lane's connection to all the others. It is set before the lane starts.
+        communicators: What connects the lanes. It is set before the lane starts.
         callers_event: The event on which the caller waits for the lanes.
         rows_done: How many rows the lane has processed in earlier micro-batches.
         effect_tokens: Tensors that the lane's backward is sure to reach.
@@ -41,7 +43,7 @@ class Lane:
         leaf_sources: The parameter that each of the lane's leaves stands for, by the leaf's id.
     """
 
-    communicator: BackendCommunicator
+    communicators: Communicators
     callers_event: SpinEvent
     rows_done = 0
     on_ppermute: Callable[[list[Tensor]], None] | None = None
@@ -73,22 +75,22 @@ class Lane:
     @property
     def used_collectives(self) -> bool:
         """Whether the lane has exchanged any tensors with others."""
-        return any(each.sequence_number for each in (self.communicator, *self._slices.values()))
+        return bool(self._slices) and any(each.sequence_number for each in self._slices.values())
 
     def communicator_over(self, axes: Axes) -> Communicator:
         """Return the communicator for the lane's slice along these axes."""
+        if (found := self._slices.get(axes)) is not None:
+            return found
         grid = self.call.grid
-        if axes == grid.axes:
-            return self.communicator
-        if grid.size(axes) == 1:
+        if len(axes) < len(grid.sizes) and grid.size(axes) == 1:
             return SingleLane(grid.select(axes), 0, [self.index])
         return self.slice_over(axes)
 
     def slice_over(self, axes: Axes) -> BackendCommunicator:
-        """Return the back end's communicator for a slice that has several lanes."""
+        """Return the back end's communicator for a slice that has several lanes, or all."""
         if (found := self._slices.get(axes)) is None:
-            grid = self.call.grid
-            made = self.communicator.for_slice(grid.select(axes), grid.slice_of(self.index, axes))
+            own, slices = _slices(self.call.grid, axes)
+            made = self.communicators.for_slice(self.index, own, slices[self.index])
             found = self._slices.setdefault(axes, made)  # A nested map's lanes may ask at once.
         return found
 
@@ -139,6 +141,12 @@ class Lane:
         self.on_ppermute = None
         if self._module_state is not None:
             del self._module_state
+
+
+@functools.lru_cache(maxsize=256)
+def _slices(grid: Grid, axes: Axes) -> tuple[Grid, list[tuple[int, ...]]]:
+    """Return the grid of a slice along these axes, and the lanes in each lane's slice."""
+    return grid.select(axes), [grid.slice_of(lane, axes) for lane in grid.lanes]
 
 
 def current_lane() -> Lane | None:

@@ -14,7 +14,7 @@ from fpar._lanes.lock import AWAY
 from fpar._spans import span, watched
 from fpar._torch.context import Context
 from fpar._torch.here import here
-from fpar._torch.random import Seeds
+from fpar._torch.random import Generators, Seeds
 from fpar._torch.switches import read_switches, restore_switches
 from fpar._workers.executor import Executor
 
@@ -54,16 +54,18 @@ class Run(Generic[T]):
 
     def _blame(self, i: int) -> tuple[bool, int]:
         """Sorts the first lane that failed by itself ahead of the others."""
-        return self._lanes[i].communicator.failed_elsewhere, i
+        lane = self._lanes[i]
+        return lane.index in lane.communicators.failed_elsewhere, i
 
     def _abort(self) -> None:
-        self._lanes[0].communicator.close(KeyboardInterrupt())
+        self._lanes[0].communicators.leave(self._lanes[0].index, KeyboardInterrupt())
 
     def _job(self, executor: Executor, i: int, in_callers_thread: bool) -> T:
         lane, outer = self._lanes[i], here.lane
         try:
             here.lane, lane.callers_event = lane, executor.finished
-            with lane.call.generators.defaults(self._seeds, lane.index):
+            split = lane.call.generators
+            with Generators(self._seeds, split.blocks[lane.index], split.are_shared):
                 variables, in_context = self._variables.copy(), self._context.run
                 start = self._start_in_contexts if self._needs_contexts else Executor.interruptible
                 result = variables.run(
@@ -71,13 +73,13 @@ class Run(Generic[T]):
                 )
         except BaseException as error:
             _add_note(error, self._backend.caller, lane)
-            lane.communicator.close(error)
+            lane.communicators.leave(lane.index, error)
             raise
         finally:
             here.lane = outer
             lane.lock_statuses[lane.index] = AWAY
             lane.finish()
-        lane.communicator.close(None)
+        lane.communicators.leave(lane.index, None)
         return result
 
     def _start_in_contexts(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._layout import Layout, LeafLayout, Split
+from fpar._layout import Layout, LeafLayout
 from fpar._mesh import Mesh, describe_devices, flat_devices
 from fpar._partition.partition import Partition
 from fpar._partition.plan import make_plan
@@ -82,7 +82,7 @@ class Argument:
         found = {}
         paths = self.plan.structure._replace(name="").paths()
         for position, (path, leaf) in enumerate(zip(paths, self.leaves)):
-            splits = _splits(partition, position) if partition else ()
+            splits = partition.splits.get(position, ()) if partition else ()
             if isinstance(leaf, Tensor) and not leaf.is_nested:
                 found[path] = LeafLayout(tuple(leaf.shape), splits)
             elif splits:
@@ -94,13 +94,3 @@ class Argument:
 
 def _has_pieces(shards: Shards[Any]) -> bool:
     return (layout := layout_of(shards)) is not None and layout.has_splits
-
-
-def _splits(partition: Partition, position: int) -> tuple[Split, ...]:
-    grid, leaf = partition.grid, partition.leaves.get(position)
-    splits = (
-        Split(axis, cut.dim, tuple(map(cut.sizes.__getitem__, grid.positions(cut.axes))))
-        for cut in (leaf.cuts if leaf else ())
-        for axis in cut.axes
-    )
-    return tuple(sorted(splits))

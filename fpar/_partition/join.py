@@ -82,8 +82,6 @@ def join_axis(
     weights: Weights | None = None,
 ) -> Any:
     """One tree on `device` from the lanes' trees. Without `weights`, a mean is unweighted."""
-    if rules.dims.value == "keep":
-        return keep(moves, trees)
     with autocast_off():
         everyones = moves.gather_objects(trees, name, rules.dims)
         return _Join(moves, everyones, name, rules, device, weights).result()

@@ -37,10 +37,10 @@ def join(
     With one axis left, the lanes' values are joined as they move. With more, they are first
     brought to `device`, and each slice along the last axis is joined there.
     """
+    if rules.dims.value == "keep":
+        return keep(moves, trees)
     if len(grid.sizes) == 1:
         return join_axis(moves, trees, name, rules.along(grid, 0), device, weights)
-    if first_rule(rules.dims.value) == "keep":
-        return keep(moves, trees)
     values, has_kept = moves.gather_objects(trees, name, rules.dims), has_keep(rules.dims)
     if has_kept:
         values = _set_aside_kept(moves, _Leaves(values, moves.caller, name, rules.dims, grid))

@@ -7,7 +7,7 @@ from typing import Any
 
 from fpar._devices.grid import Grid
 from fpar._trees.dims import Dims, along, axis_names, by_axis, first_rule
-from fpar._trees.structure import Prefix, flatten, is_single
+from fpar._trees.structure import Prefix, flatten
 
 
 def check_dims(dims: Any, caller: str, option: str, words: Sequence[str | None]) -> Prefix:
@@ -50,8 +50,9 @@ def along_axis(dims: Prefix, grid: Grid, axis: int) -> Prefix:
 
 def has_keep(dims: Prefix) -> bool:
     """Whether the option leaves any subtree in its lanes."""
-    rules = [dims.value] if is_single(dims.value) else flatten(dims.value, "", dims.option)[0]
-    return "keep" in map(first_rule, rules)
+    if isinstance(dims.value, (int, str)):
+        return dims.value == "keep"
+    return "keep" in map(first_rule, flatten(dims.value, "", dims.option)[0])
 
 
 def without_keep(dims: Prefix) -> Prefix:

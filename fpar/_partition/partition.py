@@ -11,10 +11,11 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from fpar._devices.grid import Axes, Grid
+from fpar._layout import Split
 from fpar._partition.plan import Plan
 from fpar._trees.dims import axis_names
 
@@ -24,7 +25,7 @@ _MAX_PARTITIONS = 16  # This many are kept with each plan.
 Blocks = tuple[tuple[Axes, tuple[int, ...]], ...]
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     """What an argument is to its function, which decides what counts as the batch."""
 
     INPUTS = enum.auto()  # Every split leaf is batch data, as in `data_parallel`.
@@ -78,6 +79,13 @@ class Partition:
         """The axes, longer than 1, along which lanes hold the same part of the batch."""
         return tuple([a for a in self.grid.others(self.batch_axes) if self.grid.sizes[a] > 1])
 
+    @functools.cached_property
+    def splits(self) -> dict[int, tuple[Split, ...]]:
+        """The same as `leaves`, in the form that a layout has."""
+        by_lane = lambda cut: tuple(map(cut.sizes.__getitem__, self.grid.positions(cut.axes)))
+        each = lambda cuts: (Split(a, cut.dim, by_lane(cut)) for cut in cuts for a in cut.axes)
+        return {position: tuple(sorted(each(leaf.cuts))) for position, leaf in self.leaves.items()}
+
     def row_offset(self, lane: int) -> int:
         axes, sizes = self.blocks[0]
         return sum(sizes[: self.grid.positions(axes)[lane]])
@@ -85,11 +93,16 @@ class Partition:
 
 def partition_of(plan: Plan, grid: Grid, role: Role, blocks: Blocks | None = None) -> Partition:
     """Return the partition with these blocks, or by default with balanced ones."""
-    if (found := plan.partitions.get(key := (grid, role, blocks))) is None:
-        if len(plan.partitions) >= _MAX_PARTITIONS:
-            plan.partitions.clear()
-        found = plan.partitions[key] = _make_partition(plan, grid, role, blocks)
-    return found
+    key = grid, role, blocks
+    return plan.partitions.get(key) or remember(plan, key, _make_partition(plan, *key))
+
+
+def remember(plan: Plan, key: Hashable, partition: Partition) -> Partition:
+    """Put a partition in the plan's bounded cache, and return it."""
+    if len(plan.partitions) >= _MAX_PARTITIONS:
+        plan.partitions.clear()
+    plan.partitions[key] = partition
+    return partition
 
 
 def without_idle_lanes(plan: Plan, partition: Partition) -> tuple[list[int], Partition]:

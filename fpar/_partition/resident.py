@@ -19,17 +19,20 @@ from fpar._trees.leaves import is_array, is_sequence, is_text
 from fpar._trees.plans import PlanCache
 from fpar._trees.structure import Prefix, flatten, is_single
 
+_NO_CUTS = frozenset[tuple[Axes, int]]()
 
-def resident_cuts(argument: Argument, lane: int, grid: Grid) -> list[tuple[Axes, int]]:
+
+def resident_cuts(argument: Argument, lane: int, grid: Grid) -> frozenset[tuple[Axes, int]]:
     """Return the distinct cuts in one lane's resident leaves, each as its axes and its length."""
-    plan, found = argument.plan, set[tuple[Axes, int]]()
+    plan, found = argument.plan, _NO_CUTS
     for position, path in plan.resident.items():
-        if first_rule(dims := plan.dims[position]) is not None:
+        if (dims := plan.dims[position]) is not None:
             shards, caller = argument.leaves[position], plan.structure.caller
-            layout = layout_of(shards) if grid.is_mesh else None
-            prefix = Prefix(plan.option, dims)
-            found |= _cuts.get(shards[lane], prefix, caller, path, grid, layout, lane)[1]
-    return sorted(found)
+            entry, layout = entries(shards)[lane], layout_of(shards) if grid.is_mesh else None
+            found |= _cuts.get(entry, Prefix(plan.option, dims), caller, path, grid, layout, lane)[
+                1
+            ]
+    return found
 
 
 def batch_dims(argument: Argument, dims: Prefix, grid: Grid) -> Prefix:

@@ -10,11 +10,12 @@ from torch import Tensor
 from fpar._comm.moves import Moves
 from fpar._devices.grid import Axes, Grid
 from fpar._partition.argument import Argument
-from fpar._partition.partition import Partition, Role, partition_of
+from fpar._partition.partition import Partition, Role, partition_of, remember
 from fpar._partition.resident import resident_cuts
 from fpar._trees.leaves import is_array, is_integer
 
 Sizes = Sequence[int] | Callable[[int], Sequence[int]]
+_EachLane = tuple[frozenset[tuple[Axes, int]], ...]  # The result of `resident_cuts` for each lane.
 _Blocks = dict[Axes, tuple[int, ...]]
 
 
@@ -26,11 +27,25 @@ def plan_partition(
     If some rows are resident already, their numbers decide. Resident leaves whose rows do not fit
     the other leaves are an error among `Role.INPUTS`, and otherwise do not count as batch data.
     """
-    plan, caller = argument.plan, moves.caller
+    plan = argument.plan
     balanced = partition_of(plan, grid, role)
     if sizes is None and (argument.squeeze or not plan.has_resident_rows):
         return balanced
-    held = _resident_blocks(argument, moves, grid, role) if plan.has_resident_rows else {}
+    each: _EachLane = ()
+    if plan.has_resident_rows:
+        own = {lane: resident_cuts(argument, lane, grid) for lane in moves.places}
+        each = tuple(moves.gather_objects(own, "sizes"))
+    if sizes is not None:
+        return _with_sizes(argument, balanced, role, each, sizes)
+    found = plan.partitions.get(key := (grid, role, each, "resident"))
+    return found or remember(plan, key, _with_sizes(argument, balanced, role, each, None))
+
+
+def _with_sizes(
+    argument: Argument, balanced: Partition, role: Role, each: _EachLane, sizes: Sizes | None
+) -> Partition:
+    plan, grid, caller = argument.plan, balanced.grid, argument.plan.structure.caller
+    held = _resident_blocks(argument, each, grid, role)
     blocks = _combine(argument, grid, role, dict(balanced.blocks), held)
     if sizes is not None:
         if not blocks:
@@ -50,12 +65,11 @@ def plan_partition(
     return partition_of(plan, grid, role, tuple(sorted(blocks.items())))
 
 
-def _resident_blocks(argument: Argument, moves: Moves, grid: Grid, role: Role) -> _Blocks:
+def _resident_blocks(argument: Argument, each: _EachLane, grid: Grid, role: Role) -> _Blocks:
     """Return the cuts of the resident batch, or none if its leaves or its lanes disagree."""
-    own = {lane: resident_cuts(argument, lane, grid) for lane in moves.places}
     if role is Role.ARGUMENTS:
-        own = {lane: [cut for cut in cuts if cut[0][0] == 0] for lane, cuts in own.items()}
-    each = moves.gather_objects(own, "sizes")
+        each = tuple(frozenset(cut for cut in cuts if cut[0][0] == 0) for cuts in each)
+    structure = argument.plan.structure
     blocks: _Blocks = {}
     for axes in sorted({axes for cuts in each for axes, _ in cuts}, key=lambda x: (-len(x), x)):
         if any(other[: len(axes)] == axes for other in blocks):
@@ -69,7 +83,7 @@ def _resident_blocks(argument: Argument, moves: Moves, grid: Grid, role: Role) -
             blocks[axes] = tuple(found.pop() for found in by_block)
         elif role is Role.INPUTS and grid.is_mesh:
             raise ValueError(
-                f"{moves.caller}: the Shards in {argument.plan.structure.name} do not agree on "
+                f"{structure.caller}: the Shards in {structure.name} do not agree on "
                 f"their rows along {grid.describe(axes)}: the lanes have "
                 f"{[sorted(found) for found in lengths]}. Scatter the batch over this mesh, and "
                 f"pass None in {argument.plan.option} for any leaf that is not batch data."

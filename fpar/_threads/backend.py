@@ -7,16 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from fpar._comm.backend import Backend, Reducer
-from fpar._comm.communicator import BackendCommunicator
+from fpar._comm.backend import Backend, Communicators, Reducer
 from fpar._comm.moves import LocalMoves
 from fpar._devices.discovery import CPU, Streams
 from fpar._devices.grid import Grid
 from fpar._devices.streams import CPU_PLACE, Place, current, lane_places
-from fpar._threads.communicator import ThreadCommunicator
+from fpar._threads.communicator import ThreadCommunicators
 from fpar._threads.reducer import ThreadReducer
-from fpar._threads.rendezvous import Rendezvous
-from fpar._torch import transforms
 
 
 class ThreadBackend(LocalMoves, Backend):
@@ -31,9 +28,8 @@ class ThreadBackend(LocalMoves, Backend):
         subset.output_device = self.output_device
         return subset
 
-    def communicators(self, grid: Grid) -> list[BackendCommunicator]:
-        rendezvous, lanes, depth = Rendezvous(len(self.places)), grid.lanes, transforms.depth()
-        return [ThreadCommunicator(rendezvous, grid, lanes, lane, depth) for lane in lanes]
+    def communicators(self) -> Communicators:
+        return ThreadCommunicators(len(self.places))
 
     def reducer(self) -> Reducer:
         return ThreadReducer(self._places, current(self.output_device))

@@ -29,6 +29,7 @@ from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane, current_lane
 from fpar._threads.ownership import GraphOwners
 from fpar._threads.rendezvous import Rendezvous
+from fpar._torch import transforms
 from fpar._torch.context import set_grad_mode
 from fpar._torch.linear import (
     Columns,
@@ -61,29 +62,26 @@ class _Arrival(NamedTuple):
 _Outcome = tuple[Columns | None, list[bool]]
 
 
-class ThreadCommunicator(BackendCommunicator):
-    """See `BackendCommunicator`.
+class ThreadCommunicators(Rendezvous):
+    """See `Communicators`. It must be made in the caller's thread."""
 
-    Args:
-        lanes: The lanes of the group, and `lane` the one among them that this belongs to.
-        shared_transforms: How many transforms enclose the call.
-    """
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.shared_transforms = transforms.depth()
+
+    def for_slice(self, lane: int, grid: Grid, lanes: Sequence[int]) -> BackendCommunicator:
+        return ThreadCommunicator(self, lane, grid, lanes)
+
+
+class ThreadCommunicator(BackendCommunicator):
+    """See `BackendCommunicator`."""
 
     def __init__(
-        self,
-        rendezvous: Rendezvous,
-        grid: Grid,
-        lanes: Sequence[int],
-        lane: int,
-        shared_transforms: int,
+        self, rendezvous: ThreadCommunicators, lane: int, grid: Grid, lanes: Sequence[int]
     ) -> None:
         super().__init__(grid, lanes.index(lane), lanes)
-        self._rendezvous, self._index, self.shared_transforms = rendezvous, lane, shared_transforms
-
-    def for_slice(self, grid: Grid, lanes: Sequence[int]) -> BackendCommunicator:
-        return ThreadCommunicator(
-            self._rendezvous, grid, lanes, self._index, self.shared_transforms
-        )
+        self._rendezvous, self._index = rendezvous, lane
+        self.shared_transforms = rendezvous.shared_transforms
 
     def all_gather_object(self, signature: Signature, value: T) -> list[T]:
         lane, everyones = self._lane(signature), lambda each: [each] * self.size
@@ -123,16 +121,13 @@ class ThreadCommunicator(BackendCommunicator):
             tokens = self._lane(op.signature).effect_tokens or default_effect_tokens()
         return link_columns(transpose_in_lane, inputs, outputs, tokens)
 
-    def close(self, error: BaseException | None) -> None:
-        self._rendezvous.leave(self._index, error)
-
     def _lane(self, signature: Signature) -> Lane:
         """The lane that this belongs to. Lane 0 of a map inside that lane may act for it.
 
         Only a backward can get here from any other lane.
         """
         lane = current_lane()
-        while lane is not None and not self._belongs_to(lane):
+        while lane and not (lane.communicators is self._rendezvous and lane.index == self._index):
             lane = None if lane.index else lane.call.parent
         if lane is None:
             raise RuntimeError(
@@ -141,11 +136,6 @@ class ThreadCommunicator(BackendCommunicator):
                 "an argument of the map, or take the gradient inside it."
             )
         return lane
-
-    def _belongs_to(self, lane: Lane) -> bool:
-        own = lane.communicator
-        is_same_call = type(own) is ThreadCommunicator and own._rendezvous is self._rendezvous
-        return is_same_call and lane.index == self._index
 
     def _combine(self, arrivals: list[_Arrival]) -> list[_Outcome]:
         """Do the work of a collective for all lanes."""

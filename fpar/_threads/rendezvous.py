@@ -40,6 +40,7 @@ class Rendezvous:
 
     Attributes:
         failure: Why the lanes can no longer meet.
+        failed_elsewhere: The lanes that have raised for that reason.
         graph_owners: What the collectives have found out about the lanes' autograd graphs.
     """
 
@@ -53,6 +54,7 @@ class Rendezvous:
         self._waiting = 0  # The number of lanes in those meetings.
         self._left: dict[int, str | None] = {}  # The lanes that have ended, and their errors.
         self._results: dict[int, Any] = {}
+        self.failed_elsewhere: list[int] = []
 
     def meet(
         self,
@@ -64,7 +66,7 @@ class Rendezvous:
     ) -> Result:
         """Wait for the lanes of `group`, and return this lane's entry in `combine(payloads)`."""
         index, statuses = lane.index, lane.lock_statuses
-        with span("wait", signature.action, lane):
+        with span("wait", signature.action, lane, group):
             before, statuses[index] = statuses[index], AWAY
             try:
                 self._arrive(lane, group, signature, payload, combine)
@@ -74,15 +76,16 @@ class Rendezvous:
                 else:
                     statuses[index] = before
         if index not in self._results:
-            lane.communicator.failed_elsewhere = True
+            self.failed_elsewhere.append(index)
             raise RuntimeError(self.failure)
         return self._results.pop(index)
 
     def leave(self, lane: int, error: BaseException | None) -> None:
         """Note that a lane has ended, and fail any lane that waits for it."""
-        self._left[lane] = self._left.get(lane) or (
-            None if error is None else describe_error(error)
-        )
+        if error is None:
+            self._left.setdefault(lane, None)
+        else:
+            self._left[lane] = describe_error(error)
         if error is not None or len(self._left) == self.size:
             self.graph_owners = None  # No collective can succeed now, and it holds tensors.
         if self._meetings:  # A lane that arrives later will see `_left` for itself.

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import torch
 
-from fpar._torch.random_seeds import Generators, Seeds, derive_seed, plain_dispatch
+from fpar._torch.random_seeds import derive_seed, plain_dispatch
 
 T = TypeVar("T")
 
@@ -40,30 +40,28 @@ class SplitGenerators:
     Args:
         blocks: For each lane, the block of the batch that it holds. Lanes that hold the same block
             draw the same numbers.
+
+    Attributes:
+        are_shared: Whether any two lanes hold the same block.
     """
 
-    __slots__ = ("_blocks", "_made", "_seeds")
+    __slots__ = ("_made", "_seeds", "are_shared", "blocks")
 
     def __init__(self, blocks: Sequence[int]) -> None:
-        self._blocks = blocks
+        self.blocks, self.are_shared = blocks, blocks[-1] + 1 < len(blocks)
         # By the source's id. The entry keeps the source alive, so that the id stays valid.
         self._seeds: dict[int, tuple[torch.Generator, int]] = {}
         self._made: dict[tuple[int, int], torch.Generator] = {}  # By the source's id and the lane.
 
-    def defaults(self, seeds: Seeds, lane: int) -> Generators:
-        """Return the generators that take the place of torch's default ones in the lane."""
-        blocks = self._blocks  # The last lane has the last block.
-        return Generators(seeds, blocks[lane], reseeds=blocks[-1] + 1 < len(blocks))
-
     def for_lane(self, source: torch.Generator, lane: int) -> torch.Generator:
         """Return the lane's generator for `source`. A call's only lane gets `source` itself."""
         with _lock:
-            if len(self._blocks) == 1 or any(source is made for made in self._made.values()):
+            if len(self.blocks) == 1 or any(source is made for made in self._made.values()):
                 return source
             if id(source) not in self._seeds:
                 self._seeds[id(source)] = source, _take_seed(source)
             if (key := (id(source), lane)) not in self._made:
-                seed = derive_seed(self._seeds[id(source)][1], self._blocks[lane])
+                seed = derive_seed(self._seeds[id(source)][1], self.blocks[lane])
                 made = self._made[key] = _Generator(source.device).manual_seed(seed)
                 _sources[made], _split[made._cdata] = source, made  # type: ignore[attr-defined]
             return self._made[key]

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from fpar._comm.backend import Backend, Reducer
-from fpar._comm.communicator import BackendCommunicator
+from fpar._comm.backend import Backend, Communicators, Reducer
 from fpar._comm.moves import Parts
 from fpar._comm.primitives import Collective
 from fpar._comm.signature import Signature
@@ -33,7 +32,7 @@ from fpar.distributed import _moves as moves
 from fpar.distributed._call import CallState
 from fpar.distributed._codec import OWN, Decoder, Encoder
 from fpar.distributed._columns import ColumnLayout, kinds_of
-from fpar.distributed._communicator import ProcessCommunicator, all_gather_tree
+from fpar.distributed._communicator import ProcessCommunicators, all_gather_tree
 from fpar.distributed._devices import ProcessDevices
 from fpar.distributed._engine import ProcessEngine
 from fpar.distributed._groups import slice_groups
@@ -174,10 +173,10 @@ class ProcessBackend(Backend):
         chosen = self._chosen and [self._chosen[i] for i in lanes]
         return ProcessBackend(self._call, devices, grid, chosen)
 
-    def communicators(self, grid: Grid) -> list[BackendCommunicator]:
-        transport = self._transport
-        self._call.start_lanes(slice_groups(grid, self._processes.ranks, transport.connection.size))
-        return [ProcessCommunicator(transport, self._call.tokens, grid, grid.lanes)]
+    def communicators(self) -> Communicators:
+        processes = self._transport.connection.size
+        self._call.start_lanes(slice_groups(self.grid, self._processes.ranks, processes))
+        return ProcessCommunicators(self._transport, self._call.tokens)
 
     def reducer(self) -> Reducer:
         op = self._op(moves.Reduce, "summing the gradients")

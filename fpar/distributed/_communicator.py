@@ -20,6 +20,27 @@ from fpar.distributed._transport import Transport
 T = TypeVar("T")
 
 
+class ProcessCommunicators:
+    """See `Communicators`. The transport is that of all the call's lanes."""
+
+    failed_elsewhere = ()  # This process has one lane, so there is no choice of error to raise.
+
+    def __init__(self, transport: Transport, tokens: EffectTokens) -> None:
+        self._transport, self._tokens = transport, tokens
+
+    def for_slice(self, lane: int, grid: Grid, lanes: Sequence[int]) -> BackendCommunicator:
+        channel, ranks = self._transport.channel, self._transport.ranks
+        if len(lanes) < len(ranks):
+            connection = channel.connection
+            (group,) = connection.own_groups([members(lanes, ranks, connection.size)])
+            channel = channel.for_group(group)
+        transport = Transport(channel, list(map(ranks.__getitem__, lanes)))
+        return ProcessCommunicator(transport, self._tokens, grid, lanes)
+
+    def leave(self, lane: int, error: BaseException | None) -> None:
+        pass  # The other processes learn how the lane ended when the back end finishes or exits.
+
+
 class ProcessCommunicator(ProcessEngine, BackendCommunicator):
     """See `BackendCommunicator`. The transport has one process for each of `lanes`."""
 
@@ -28,15 +49,6 @@ class ProcessCommunicator(ProcessEngine, BackendCommunicator):
     ) -> None:
         ProcessEngine.__init__(self, transport, tokens)
         BackendCommunicator.__init__(self, grid, transport.lane, lanes)
-
-    def for_slice(self, grid: Grid, lanes: Sequence[int]) -> BackendCommunicator:
-        channel, ranks = self.transport.channel, self.transport.ranks
-        connection = channel.connection
-        if len(lanes) < len(ranks):
-            (group,) = connection.own_groups([members(lanes, ranks, connection.size)])
-            channel = channel.for_group(group)
-        transport = Transport(channel, list(map(ranks.__getitem__, lanes)))
-        return ProcessCommunicator(transport, self._tokens, grid, lanes)
 
     def all_gather_object(self, signature: Signature, value: T) -> list[T]:
         with span("wait", signature.action, current_lane()):
@@ -47,9 +59,6 @@ class ProcessCommunicator(ProcessEngine, BackendCommunicator):
             return super().execute(op, columns)
         with span("wait", op.signature.action, lane):
             return super().execute(op, columns)
-
-    def close(self, error: BaseException | None) -> None:
-        pass  # The other processes learn how the lane ended when the back end finishes or exits.
 
 
 def all_gather_tree(

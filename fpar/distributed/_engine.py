@@ -12,7 +12,15 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from fpar._comm.primitives import AllGather, AllReduce, AllToAll, Collective, Engine, ReduceScatter
+from fpar._comm.primitives import (
+    DENSE,
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Collective,
+    Engine,
+    ReduceScatter,
+)
 from fpar._comm.signature import Signature
 from fpar._lanes.lane import current_lane
 from fpar._torch import transforms
@@ -71,6 +79,12 @@ class ProcessEngine(Engine):
 
     def maximum(self, signature: Signature, values: Sequence[int]) -> list[int]:
         return self.transport.maximum(signature, values)
+
+    def gradient_kinds(self, signature: Signature, kinds: Sequence[int]) -> Sequence[int]:
+        # A process whose gradients are all dense knows the answer, and saves a round trip.
+        dense = [DENSE] * len(kinds)
+        each = None if kinds == dense else self.transport.channel.ask(signature, kinds)
+        return list(map(max, zip(*each))) if each else dense
 
     def execute(self, op: Collective, columns: Columns) -> Columns:
         if in_forward_mode() and any(dual := op.agree("forward mode", with_tangent(columns))):

@@ -100,7 +100,7 @@ def _unlike(caller: str, ours: list[str], rank: int, theirs: list[str], nested: 
     if nested:
         return (
             f"{caller}: {sides}. This call is inside a lane of the job, yet it runs on the job's "
-            "devices too. For several axes, make one call on a fpar.Mesh of the job's devices. To "
+            "devices too, which have only one axis. For more, make one call on a fpar.Mesh. To "
             "split a lane's own values again, pass devices of this process, such as "
             'fpar.devices("cpu", 2).'
         )

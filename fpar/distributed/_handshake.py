@@ -41,7 +41,7 @@ from fpar.distributed._groups import Group
 ROW_BYTES = 1024
 _PREFIX = struct.Struct("<B?8sQQ")  # The fields of `_Row`.
 _ROOM = ROW_BYTES - _PREFIX.size - 1  # The last byte marks a row that has arrived.
-_READY, _RAISED = 1, 2
+_READY, _RAISED, _ASKING = 1, 2, 3
 
 Check = tuple[str, str]  # The name of something that must be alike in all processes, and its value.
 
@@ -113,6 +113,14 @@ class Channel:
         """Give `values[i]` to member i, and return what each gave to this one."""
         return self._post(signature, list(map(_dumps, values))).result()
 
+    def ask(self, signature: Signature, value: Any) -> list[Any] | None:
+        """`all_gather` for a question that only some members may have, or None if not all do.
+
+        The others are then at their next handshake, which they repeat.
+        """
+        payloads = [_dumps(value)] * len(self.group.ranks)
+        return self._post(signature, payloads, _ASKING).result() or None
+
     def post(self, signature: Signature, value: Any = None) -> Handshake:
         """Start `all_gather`, without waiting for it."""
         return self._post(signature, [_dumps(value)] * len(self.group.ranks))
@@ -164,11 +172,11 @@ class Channel:
         if self.status.failure is not None:
             raise self.status.failure()
 
-    def _post(self, signature: Signature, payloads: list[bytes]) -> Handshake:
+    def _post(self, signature: Signature, payloads: list[bytes], kind: int = _READY) -> Handshake:
         self._catch_up()
         self.connection.last_fault = None
         checks, self.checks = self.checks, []
-        return Handshake(self, signature, checks, payloads, _READY)
+        return Handshake(self, signature, checks, payloads, kind)
 
 
 class Handshake:
@@ -193,14 +201,18 @@ class Handshake:
         self._cycle: list[tuple[int, str]] = []  # Any processes that wait for each other.
         digest = hashlib.blake2b(repr(self._intent).encode(), digest_size=8).digest()
         more = any(len(payload) > _ROOM for payload in payloads)
-        rows = b"".join(
+        self._kind = kind
+        self._outbox = bytearray().join(
             _PREFIX.pack(kind, more, digest, len(p), self._connection.calls)
             + p[:_ROOM].ljust(_ROOM, b"\0")
             + b"\1"
             for p in payloads
         )
-        self._inbox = bytearray(len(rows))
-        buffers = as_tensor(self._inbox), as_tensor(bytearray(rows))
+        self._start()
+
+    def _start(self) -> None:
+        self._inbox = bytearray(len(self._outbox))
+        buffers = as_tensor(self._inbox), as_tensor(self._outbox)
         self._work = self._connection.start(
             dist.all_to_all_single, *buffers, group=self._group.control
         )
@@ -213,7 +225,7 @@ class Handshake:
         self._connection.abandon(self._work)
 
     def result(self) -> list[Any]:
-        """The values, if all members agree."""
+        """The values, if all members agree. It is empty if only some of them were asking."""
         channel, connection, rows = self._channel, self._connection, self._arrived()
         if any(row.calls != connection.calls for row in rows):
             connection.abort_job(self._name, self._out_of_step())
@@ -222,6 +234,12 @@ class Handshake:
             raise channel.fail(propagated_error(*report), report)
         if self._cycle:
             raise channel.fail(deadlock(self._cycle))
+        if len({row.kind for row in rows}) > 1:
+            if self._kind == _ASKING:
+                channel.checks[:0] = self._intent.checks if self._intent else ()  # None was made.
+                return []
+            self._start()
+            return self.result()
         digests, ranks = [row.digest for row in rows], self._group.ranks
         if len(set(digests)) > 1:
             other = next(i for i, digest in enumerate(digests) if digest != digests[0])

@@ -28,11 +28,14 @@ class Message:
 
     Attributes:
         specs: A `Spec` for each tensor, which the receiver passes to `size` and `read`.
+        size: The number of bytes in the message's buffer.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._parts: list[Tensor] = []
         self.specs = list(map(self._add, tensors))
+        self._layout = _layout(self.specs)
+        self.size = self._layout.nbytes
 
     def _add(self, tensor: Tensor) -> Spec:
         """Append the tensor's dense parts to the message, and return its spec."""
@@ -49,8 +52,8 @@ class Message:
         return ["strided", torch_name(tensor.dtype), list(tensor.shape), strides]
 
     def write(self, buffer: Tensor) -> None:
-        """Copy the tensors into a vector of `size(self.specs)` bytes."""
-        for view, part in zip(_layout(self.specs).views(buffer), self._parts):
+        """Copy the tensors into a vector of `self.size` bytes."""
+        for view, part in zip(self._layout.views(buffer), self._parts):
             view.copy_(part)
 
 

@@ -23,6 +23,9 @@ class FromGlobal(Collective):
     def maximum(self, signature: Signature, values: Sequence[int]) -> Sequence[int]:
         return values  # These describe global values, so every process has the same ones.
 
+    def gradient_kinds(self, kinds: Sequence[int]) -> Sequence[int]:
+        return kinds
+
 
 class Broadcast(FromGlobal):
     """From a global column to that column in each lane."""

@@ -22,8 +22,8 @@ from fpar.distributed._messages import Message, Spec
 
 # The dtypes that all of torch.distributed's back ends add up correctly.
 REDUCIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
-# Up to this many bytes from all lanes, each process gets every term and adds them itself. That
-# takes one step, whereas a ring takes two for each process.
+# Up to this many bytes from the other lanes, each process gets every term and adds them itself.
+# That takes one step, whereas a ring takes two for each process.
 _DIRECT_BYTES = 1 << 20
 _INLINE_BYTES = 512
 
@@ -86,7 +86,7 @@ class Transport:
         )
         _, specs, inline = zip(*(notes[member] for member in self._members))
         if None in inline:
-            sums = self._sum(tensors, specs)
+            sums = self._sum(tensors, message, specs)
         else:
             buffers = (as_tensor(bytearray(base64.b64decode(text))) for text in inline)
             sums = list(map(add_up, zip(*map(messages.read, specs, buffers))))
@@ -106,25 +106,32 @@ class Transport:
 
     def _inline(self, message: Message) -> str | None:
         """The message as text, if it is on the CPU and small enough to go in the handshake."""
-        size = messages.size(message.specs)
+        size = message.size
         if self.connection.device.type != "cpu" or not 0 < size <= _INLINE_BYTES:
             return None
         data = bytearray(size)
         message.write(as_tensor(data))
         return base64.b64encode(data).decode()
 
-    def _sum(self, tensors: list[Tensor], specs: Sequence[list[Spec]]) -> list[Tensor]:
+    def _sum(
+        self, tensors: list[Tensor], message: Message, specs: Sequence[list[Spec]]
+    ) -> list[Tensor]:
         sums: dict[int, Tensor] = {}
         with self.connection.committed():
             for positions in self._large(tensors, specs):
                 sums.update(zip(positions, self._ring_sum([tensors[i] for i in positions])))
             if not (rest := [i for i in range(len(tensors)) if i not in sums]):
                 return [sums[i] for i in range(len(tensors))]
-            message = None if self.is_idle else Message([tensors[i] for i in rest])
+            if sums:
+                message = Message([tensors[i] for i in rest])
             expected: list[list[Spec]] = [[] for _ in self.lane_of]
             for member, own in zip(self._members, specs):
                 expected[member] = [own[i] for i in rest]
-            arrived = self._transfer([message] * len(expected), expected)
+            sent = [None if self.is_idle else message] * len(expected)
+            me = self._group.ranks.index(self.connection.rank)  # It needs no copy of its own terms.
+            sent[me], expected[me] = None, []
+            arrived = self._transfer(sent, expected)
+            arrived[me] = (tensors[i].to(self.connection.device) for i in rest)
         sums.update(zip(rest, map(add_up, zip(*map(arrived.__getitem__, self._members)))))
         return [sums[i] for i in range(len(tensors))]
 
@@ -134,7 +141,7 @@ class Transport:
         for i, tensor in enumerate(tensors):
             if tensor.dtype in REDUCIBLE and all(own[i][0] == "strided" for own in specs):
                 alike.setdefault(tensor.dtype, []).append(i)
-        limit = _DIRECT_BYTES // len(specs)
+        limit = _DIRECT_BYTES // max(1, len(specs) - 1)
         return [found for found in alike.values() if sum(tensors[i].nbytes for i in found) > limit]
 
     def _ring_sum(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -153,7 +160,7 @@ class Transport:
     ) -> list[Iterator[Tensor]]:
         """Send a message to each process, and read one from each."""
         with self.connection.committed():
-            sizes = [messages.size(message.specs) if message else 0 for message in sent]
+            sizes = [message.size if message else 0 for message in sent]
             outbox = self._buffer(sum(sizes))
             written: dict[Message, Tensor] = {}
             for message, part in zip(sent, outbox.split(sizes)):

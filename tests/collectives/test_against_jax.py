@@ -98,19 +98,24 @@ def with_fpar():
     )
 
 
-@pytest.fixture(scope="module")
-def oracle():
+def run_in_jax(module, devices):
+    """Run a test module as a script with this many host devices, and return the JSON it prints."""
     env = {
         **os.environ,
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_X64": "1",
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=4",
+        "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
     }
     # As a module, so that this folder's files do not hide those of the standard library.
-    command = [sys.executable, "-m", "tests.collectives.test_against_jax"]
+    command = [sys.executable, "-m", module]
     done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=ROOT, timeout=110)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return run_in_jax(__name__, devices=4)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from tests.helpers import run_script
 from tests.pages import ROOT, assert_demo_learns, code_of, run_page
 
 # Other tests run these. They need processes or a compiler, or are checked against one device.
-ELSEWHERE = {"distributed.md", "recipes.md", "compile.md"}
+ELSEWHERE = {"distributed.md", "recipes.md", "mesh-recipes.md", "compile.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
