@@ -131,6 +131,8 @@ class LaneStep:
             grads = list(map(add, map(accumulable, grads), self._vjp(lane, tensors, i)))
         self.grads = [grad.to(tensor.dtype) for grad, tensor in zip(grads, tensors)]
         pieces = range(self._params.replicas, len(tensors))
+        # The earlier token belonged to a transform that has ended.
+        lane.effect_tokens = [tensor for tensor in tensors if tensor.requires_grad][:1]
         self.piece_grads = [self.grads[i] if self.used[i] else None for i in pieces]
 
     def sum_pieces(self, lane: Lane) -> None:

@@ -34,11 +34,12 @@ class Parameters:
     Attributes:
         tensors: That list, by lane.
         replicas: How many of the tensors are replicas.
+        has_pieces: Whether any lane, in any process, has a piece.
     """
 
     def __init__(self, delivery: Delivery, pieces: Pieces) -> None:
         self._argument = argument = delivery.argument
-        plan = argument.plan
+        plan, self.has_pieces = argument.plan, bool(pieces)
         for position in plan.not_floating:
             check_differentiable(argument.leaves[position], argument.path, position)
         # A lane's leaves are those of the argument, and then those inside its entries of Shards.
@@ -119,7 +120,7 @@ class Parameters:
         trees, first = {}, min(self._leaves)
         for lane, copies in moves.broadcast(list(present.values()), copy=True).items():
             # Lanes are numbered anew if some are idle. There are then no pieces, so any will do.
-            like = lane if any(pieces.values()) else first
+            like = lane if self.has_pieces else first
             positions = self._positions[like][len(self._argument.plan.tensors) :]
             leaves: list[Any] = [None] * len(self._leaves[like])
             own = enumerate(pieces.get(lane, ()), len(summed))

@@ -16,6 +16,7 @@ from fpar._comm.backend import Backend, Reducer
 from fpar._comm.moves import LocalMoves
 from fpar._devices import streams
 from fpar._devices.discovery import Streams
+from fpar._devices.zeros import zeros_with_no_gradient
 from fpar._lanes.agreement import check_agreement
 from fpar._lanes.call import Call
 from fpar._lanes.compiled import compiler_for_call
@@ -243,6 +244,13 @@ def _reduce_kept(
     (loss,) = backend.reduce({lane: [step.loss] for lane, step in steps.items()}, device)
     used = backend.gather_objects({lane: step.used[:count] for lane, step in steps.items()})
     sums = backend.reduce({lane: step.grads[:count] for lane, step in steps.items()}, device)
+    if backend.is_distributed and params.has_pieces:
+        # The total loss leads back to every collective of the call. A later backward has to reach
+        # them all from the pieces' gradients too, even where those are constant.
+        for lane, total in backend.broadcast([loss]).items():
+            with streams.on(backend.places[lane]):
+                zero, step = zeros_with_no_gradient(total)[0], steps[lane]
+                step.piece_grads = [g if g is None else g + zero.to(g) for g in step.piece_grads]
     return loss, [grad if any(flags) else None for grad, flags in zip(sums, zip(*used))]
 
 

@@ -136,7 +136,8 @@ class ProcessEngine(Engine):
         if not any(tensor.requires_grad for tensor in flat + tokens):
             lane = current_lane()
             own = [] if lane is None else lane.effect_tokens
-            tokens = own or self._tokens.at_this_level() or default_effect_tokens()
+            # The lane's own may belong to another transform's graph, so they are not enough.
+            tokens = own + self._tokens.at_this_level() or default_effect_tokens()
         unused = [None] * len(tokens)
 
         def backward(grads: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -25,6 +25,11 @@ def in_lane(p, x):
     return one_device({**p, "w1": w1}, x, lambda y: fpar.psum(y, "model"))
 
 
+def skip_if_unsupported(outer, has_empty_lanes):
+    if outer == "double backward" and has_empty_lanes and fpar.distributed.process_count() > 1:
+        pytest.skip("in a job, a second backward cannot pass through a lane with no rows")
+
+
 def gathered(result):
     return fpar.gather(result[0]), result[1]
 
@@ -41,8 +46,10 @@ def test_gradients_are_those_of_one_device(lanes, mesh, reduction, rows, create_
         same(gathered(actual), grad_and_value(reduced(one_device))(p, x))
 
 
+@pytest.mark.parametrize("rows", [3, 1])
 @pytest.mark.parametrize("outer", OUTERMOST)
-def test_transforms_around_a_step(lanes, mesh, outer):
+def test_transforms_around_a_step(lanes, mesh, outer, rows):
+    skip_if_unsupported(outer, rows == 1)
     p = weights()
     flat = lambda grads: torch.cat([grad.flatten() for grad in grads.values()])
     scaled = lambda w: {name: leaf.to(w.device) * w[i] for i, (name, leaf) in enumerate(p.items())}
@@ -52,13 +59,14 @@ def test_transforms_around_a_step(lanes, mesh, outer):
         return flat(fpar.gather(step(fpar.scatter(scaled(w), mesh, dim=DIMS), x)[0], lanes.home))
 
     whole = lambda w, x: flat(torch.func.grad(lambda p: one_device(p, x).mean())(scaled(w)))
-    w, x = randn(4), randn(3, 5)
+    w, x = randn(4), randn(rows, 5)
     same(OUTERMOST[outer](split)(*lanes.put((w, x))), OUTERMOST[outer](whole)(w, x))
 
 
 @pytest.mark.parametrize("rows", [11, 3])
 @pytest.mark.parametrize("outer", ["none", "grad", "jvp", "vmap", "double backward"])
 def test_three_axes(lanes, make_mesh, rows, outer):
+    skip_if_unsupported(outer, rows == 3)
     mesh, p = make_mesh(replica=2, data=2, model=2), weights()
     options = {"in_dims": Dims(replica=0, data=0), "create_graph": outer != "none"}
     step = fpar.grad_and_value(lambda p, x: in_lane(p, x).mean(), **options)
