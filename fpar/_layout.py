@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -96,17 +96,17 @@ class Layout:
                 found[path] = leaf if found.get(path, leaf) is not None else None
         return found
 
-    def rules(self, entries: Mapping[int, Any], grid: Grid, unknown: int | None = 0) -> Any:
+    def rules(self, entries: Mapping[int, Any], grid: Grid, unknown: Callable[[str], Any]) -> Any:
         """Return the `dim` with which `gather` undoes this layout, as a prefix of an entry.
 
-        A tensor that the layout does not describe gets the rule `unknown`.
+        A tensor that the layout does not describe gets the rule `unknown(path)`.
         """
         tensors = self.describe(entries)
 
         def visit(node: Any, path: str) -> Any:
             leaf = self.leaves.get(path)
             if isinstance(node, Tensor) and not node.is_nested:
-                return known.rule(grid) if (known := tensors[path]) else unknown
+                return known.rule(grid) if (known := tensors[path]) else unknown(path)
             if leaf is not None and leaf.splits and not leaf.shape:
                 return leaf.rule(grid)
             if (opened := open_container(node)) is None:
@@ -116,6 +116,14 @@ class Layout:
             return children if isinstance(keys, range) else dict(zip(keys, children))
 
         return visit(next(iter(entries.values())), "")
+
+    def rule_for_rows(self, rule: Any, grid: Grid) -> Any:
+        """Return a bare rule as `Dims` over the axes that split the rows of the other leaves."""
+        cuts = [axes for leaf in self.leaves.values() for axes, _ in leaf.cuts().values()]
+        if type(rule) is Dims or not cuts:
+            return rule
+        axes = max(cuts, key=lambda axes: (-axes[0], len(axes)))
+        return Dims(**dict.fromkeys(map(str, grid.select(axes).names), rule))
 
     def to_plain(self) -> dict[str, dict[str, Any]]:
         """Return the layout as built-in values, which is the form that pickles store."""

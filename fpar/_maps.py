@@ -23,6 +23,7 @@ from fpar._lanes.compiled import check_compile, compiler_for_call
 from fpar._lanes.lane import Lane
 from fpar._mesh import resolve_mesh
 from fpar._partition.argument import Argument
+from fpar._partition.extents import with_other_axes
 from fpar._partition.join import Rules, keep
 from fpar._partition.join_mesh import join
 from fpar._partition.options import check_axes, check_dims, has_keep
@@ -314,7 +315,10 @@ def _weights_in_mean(call: Call, rules: Rules, weights: list[float] | None) -> l
     resident = any(argument.plan.has_resident_rows for argument in call.arguments)
     ambiguous = resident and weights is None and not rules.new_dim
     rows = call.known_rows('"mean"') if ambiguous else call.rows
-    return normalized_weights(weights, rows, [1] * len(call.backend.devices))
+    chosen = normalized_weights(weights, rows, [1] * len(call.backend.devices))
+    if weights is not None or not call.grid.is_mesh:
+        return chosen
+    return normalized_weights(with_other_axes(chosen, call.arguments, call.partition, rules.dims))
 
 
 def _one_each(arguments: list[Argument]) -> Sequence[torch.device] | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -244,6 +245,14 @@ def _with_shards(tree: Any, caller: str) -> Any:
     return Shards(tree, [first[0].device if first else CPU for first in firsts])
 
 
+def _refuse_unknown(name: str, path: str) -> NoReturn:
+    raise ValueError(
+        f"gather: {name}{path} no longer has the shape that its layout describes, as happens under "
+        "vmap, so it is not known how to join it. Pass dim, with Dims for a split leaf and None "
+        "for a replicated one."
+    )
+
+
 def _join_shards(
     caller: str,
     shards: Shards[Any],
@@ -258,7 +267,9 @@ def _join_shards(
         grid = grid_of(devices)
         if rules.dims.value is _BY_LAYOUT:
             layout = layout_of(shards) if grid.is_mesh else None
-            dims = layout.rules(entries(shards), grid) if layout else 0
+            dims = (
+                layout.rules(entries(shards), grid, partial(_refuse_unknown, name)) if layout else 0
+            )
             rules = Rules(Prefix("dim", dims, has_dims=layout is not None), rules.pad)
         check_axes(rules.dims, grid, caller)
         options = {rules.dims.option: rules.dims.value, "pad": rules.pad}

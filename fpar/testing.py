@@ -176,7 +176,7 @@ def _gather_params(params: Argument, pieces: dict[str, Piece]) -> Any:
         grid, dims = grid_of(shards.devices), None
         if layout and layout.has_splits:
             known = layout.describe(entries(shards))
-            dims = layout.rules(entries(shards), grid, unknown=None)
+            dims = layout.rules(entries(shards), grid, lambda _: None)
             for path, leaf in layout.leaves.items():
                 if leaf.splits and (leaf.is_items or known.get(path)):
                     pieces[name + path] = Piece.of(leaf, grid)

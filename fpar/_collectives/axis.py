@@ -10,6 +10,8 @@ from fpar._collectives.replay import replayable
 from fpar._comm.communicator import Communicator
 from fpar._devices.grid import Axes, Grid
 from fpar._lanes.lane import Lane, current_lane
+from fpar._partition.extents import all_cuts
+from fpar._shards import layout_of
 from fpar._torch.graph import backward_id
 
 # This stands for the batch axes of the innermost map, whatever their names are.
@@ -85,6 +87,8 @@ def find_communicator(
     """
     grid = lane.call.grid
     if axis_name is BATCH_AXES:
+        if len(grid.sizes) > 1:
+            _check_batch_axes(caller, lane)
         return _own_axes(caller, lane, lane.call.partition.batch_axes, collective)
     if axis_name is not None:
         return _named_axes(caller, lane, _names(caller, lane, axis_name), collective)
@@ -94,6 +98,21 @@ def find_communicator(
             f"use. Pass one name, such as {grid.names[-1]!r}, or a tuple of names."
         )
     return _own_axes(caller, lane, (0,), collective)
+
+
+def _check_batch_axes(caller: str, lane: Lane) -> None:
+    """Raise if the arguments are split, but not along the axis that counts as the batch's."""
+    call = lane.call
+    if call.partition.blocks or not call.partition.batch_axes:
+        return
+    layouts = [layout_of(shards) for argument in call.arguments for _, shards in argument.shards()]
+    split = {axis for axes, _ in all_cuts(call.arguments, call.partition) for axis in axes}
+    if split and 0 not in split and None not in layouts:
+        raise ValueError(
+            f"{caller}: in this map the batch is along the first axis, {call.grid.describe((0,))}, "
+            f"but the arguments are split only along {call.grid.describe(tuple(sorted(split)))}. "
+            "Put the batch's axis first in the mesh, or use data_parallel."
+        )
 
 
 def _names(caller: str, lane: Lane, axis_name: Hashable) -> tuple[Hashable, ...]:

@@ -220,6 +220,14 @@ def _gather(
     gathered: list[Tensor | None] = [None] * len(tensors)
     places: dict[int, _Rows] = {}
     batch = [i for i, tensor in enumerate(tensors) if not _is_weight(tensor)]
+    if (lane := current_lane()) and len(lane.call.grid.sizes) > 1:
+        partition = lane.call.partition
+        if others := tuple(sorted({*partition.batch_axes} - {*partition.row_axes})):
+            raise ValueError(
+                f"{_CALLER}: it gathers rows, but the axis {partition.grid.describe(others)} "
+                "splits another dimension of the batch. Split only the rows, or gather both "
+                "dimensions yourself with all_gather."
+            )
     options = f"in_dims={[dims[i] for i in batch]}"
     seed = Operands(_CALLER, (), BATCH_AXES, options).all_gather_object(seed)[0]
     for dim in sorted({dims[i] for i in batch}):
@@ -228,7 +236,7 @@ def _gather(
         operands = Operands(_CALLER, {name: tensors[i] for name, i in chosen.items()}, BATCH_AXES)
         operands.check_dim("in_dims", dim, uneven=True)
         for i, parts in zip(chosen.values(), operands.all_gather()):
-            sizes, lane = [part.shape[dim] for part in parts], operands.communicator.rank
+            sizes, rank = [part.shape[dim] for part in parts], operands.communicator.rank
             gathered[i] = rows.concatenate(parts, dim)
-            places[i] = _Rows(sum(sizes[:lane]), sizes[lane], sum(sizes))
+            places[i] = _Rows(sum(sizes[:rank]), sizes[rank], sum(sizes))
     return gathered, [places[i] for i in batch], seed

@@ -11,6 +11,7 @@ from torch import Tensor
 from fpar._comm.communicator import BackendCommunicator
 from fpar._comm.moves import Moves
 from fpar._devices.grid import Grid
+from fpar._torch.random import Seeds
 
 
 class Reducer(Protocol):
@@ -72,8 +73,13 @@ class Backend(Moves):
         """A back end with only these lanes, which are numbered from 0 and form `grid`."""
 
     @abstractmethod
-    def communicators(self) -> Communicators:
-        """Get ready for one run of the lanes, and return what connects them."""
+    def communicators(self, seeds: Seeds | None) -> Communicators:
+        """Get ready for one run of the lanes, and return what connects them.
+
+        Args:
+            seeds: The run's seeds, if some lanes must draw the same numbers. Every process then
+                gets those of the first.
+        """
 
     @abstractmethod
     def reducer(self) -> Reducer:

@@ -29,7 +29,7 @@ from fpar._spans import span
 from fpar._torch import transforms
 from fpar._torch.context import jit_tracing, outside_checkpoint
 from fpar._torch.patches.setup import prepare
-from fpar._torch.random import SplitGenerators
+from fpar._torch.random import Seeds, SplitGenerators
 
 T = TypeVar("T")
 
@@ -74,7 +74,6 @@ class Call:
     sums_losses = False
     state: StateTable | None = None
     _partition: Partition | None = None
-    _may_have_unequal_rows = False
 
     def __init__(
         self,
@@ -95,16 +94,16 @@ class Call:
         self.backend, self.arguments, self._keywords = backend, arguments, keywords
         self.grid = grid = backend.grid if axis_name is None else _named(backend, axis_name)
         self._batch = batch = batch or _NO_BATCH
+        self._role = role
         # Resident rows are counted only when they are needed. In a job that is always, because
         # counting takes a message, which a lane could not send by itself later on.
         needs_rows = role is Role.INPUTS or sizes is not None or backend.is_distributed
         if needs_rows or grid.is_mesh or batch.plan.extents or batch.plan.has_dims:
             self._partition = partition = plan_partition(batch, backend, grid, role, sizes)
             shares = partition.shares
-            if role is Role.INPUTS and not (all(shares) if shares else batch.plan.resident):
+            has_rows = batch.plan.resident and partition.batch_axes
+            if role is Role.INPUTS and not (all(shares) if shares else has_rows):
                 self._skip_idle_lanes(batch, partition)
-            if role is Role.INPUTS and batch.plan.resident:
-                self._may_have_unequal_rows = bool(self._partition.replica_axes)
         axes = self._partition.batch_axes if self._partition else (0,)
         self.generators = SplitGenerators(self.grid.positions(axes))
         self.parent, self.depth = current_lane(), transforms.depth()
@@ -112,8 +111,7 @@ class Call:
         self.flags: set[str] = set()
 
     def _skip_idle_lanes(self, batch: Argument, partition: Partition) -> None:
-        has_pieces = any(other.has_pieces() for other in self.arguments if other is not batch)
-        if partition.batch_axes and not has_pieces:
+        if not any(other.may_have_pieces() for other in self.arguments if other is not batch):
             self.active, self._partition = without_idle_lanes(batch.plan, partition)
             self.grid = self._partition.grid
             self.backend = self.backend.subset(self.active, self.grid)
@@ -150,8 +148,9 @@ class Call:
                 for argument in self.arguments:
                     options = self._partition, self.active, self.generators
                     self.deliveries.append(Delivery(argument, backend, *options))
-                    if argument is self._batch and self._may_have_unequal_rows:
-                        check_same_rows(backend, self.partition, self.deliveries[-1])
+                    if self.grid.is_mesh and argument is self._batch:
+                        axes = self.partition.replica_axes if self._role is Role.INPUTS else ()
+                        check_same_rows(backend, self.deliveries[-1], axes)
         except BaseException as error:
             backend.__exit__(type(error), error, error.__traceback__)
             raise
@@ -177,11 +176,12 @@ class Call:
             if delivery.argument.plan.shared:
                 shared += shared_tensors(delivery, backend)
         lock_statuses = dict.fromkeys(backend.places, FREE)
-        communicators = backend.communicators()
+        seeds = Seeds()
+        communicators = backend.communicators(seeds if self.generators.are_shared else None)
         for index, place in backend.places.items():
             lanes.append(lane := Lane(self, index, place, lock_statuses))
             lane.communicators = communicators
-        run = Run(backend, lanes, work).results
+        run = Run(backend, lanes, seeds, work).results
         results = run() if len(backend.devices) == 1 else outside_checkpoint(run)
         if self.state is not None and self.state.entries:
             self.flags.add(_HAS_STATE)

@@ -24,14 +24,16 @@ T = TypeVar("T")
 class Run(Generic[T]):
     """Calls `work(lane)` for each of this process's lanes, all at once."""
 
-    def __init__(self, backend: Backend, lanes: list[Lane], work: Callable[[Lane], T]) -> None:
-        self._backend, self._lanes, self._work = backend, lanes, work
+    def __init__(
+        self, backend: Backend, lanes: list[Lane], seeds: Seeds, work: Callable[[Lane], T]
+    ) -> None:
+        self._backend, self._lanes, self._seeds, self._work = backend, lanes, seeds, work
 
     def results(self) -> list[T]:
         """Run the lanes. If any fails, raise the error that the others follow from."""
         backend, outer = self._backend, here.lane
         self._context, self._variables = Context(), contextvars.copy_context()
-        self._seeds, self._ambient = Seeds(), streams.ambient()
+        self._ambient = streams.ambient()
         self._needs_contexts = bool(backend.with_streams or self._ambient) or watched()
         executor = Executor(self._job, len(self._lanes), backend.cpu_lanes)
         # The lanes of an enclosing call may be changing the switches, and that call restores them.

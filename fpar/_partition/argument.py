@@ -73,9 +73,12 @@ class Argument:
                 f"the call runs on {describe_devices(devices)}. {remedy}"
             )
 
-    def has_pieces(self) -> bool:
-        """Whether the layout of any of its Shards says that the lanes hold pieces of a tensor."""
-        return any(_has_pieces(shards) for _, shards in self.shards())
+    def may_have_pieces(self) -> bool:
+        """Whether any of its Shards have pieces of a tensor, or are on a mesh and do not say."""
+        return any(
+            _has_pieces(shards) or (type(shards.devices) is Mesh and not layout_of(shards))
+            for _, shards in self.shards()
+        )
 
     def layout(self, partition: Partition | None) -> Layout:
         """The layout of the Shards that delivering this argument makes."""

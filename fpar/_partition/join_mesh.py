@@ -48,6 +48,7 @@ def join(
     if dims.has_dims or rules.new_dim:
         values = _add_new_dims(_Leaves(values, moves.caller, name, dims, grid), rules, device)
     rules = rules._replace(dims=dims, new_dim=False)
+    weights = weights and functools.cache(weights)
     for axis in reversed(grid.axes):
         size, bare, joined = grid.sizes[axis], rules.along(grid, axis), []
         local = LocalMoves(moves.caller, [streams.current(device)] * size)

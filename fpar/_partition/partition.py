@@ -108,12 +108,13 @@ def remember(plan: Plan, key: Hashable, partition: Partition) -> Partition:
 def without_idle_lanes(plan: Plan, partition: Partition) -> tuple[list[int], Partition]:
     """Return the lanes that are needed, and the partition of the batch over their smaller grid.
 
-    A coordinate of an axis is dropped only if none of its lanes has any of the batch.
+    A coordinate of an axis is dropped only if none of its lanes has any of the batch. If nothing
+    is split, the first slice along the first axis has all of it.
     """
     grid, shares = partition.grid, partition.shares
     busy = [grid.coordinates(lane) for lane, share in enumerate(shares or ()) if share]
     kept = [set(range(size)) for size in grid.sizes]
-    for axis in partition.batch_axes:
+    for axis in partition.batch_axes or (0,):
         kept[axis] = {at[axis] for at in busy} or {0}
     lanes = [i for i in grid.lanes if all(map(set.__contains__, kept, grid.coordinates(i)))]
     blocks = []

@@ -41,7 +41,8 @@ def batch_dims(argument: Argument, dims: Prefix, grid: Grid) -> Prefix:
     for position, shards in argument.shards() if grid.is_mesh else ():
         layout, rule = layout_of(shards), rules[position]
         if layout and is_single(rule) and first_rule(rule) is not None:
-            rules[position] = layout.rules(entries(shards), grid)
+            default = layout.rule_for_rows(rule, grid)
+            rules[position] = layout.rules(entries(shards), grid, lambda _: default)  # noqa: B023
     if rules == argument.plan.dims:
         return dims
     return Prefix(dims.option, argument.plan.structure.build(rules), has_dims=True)
@@ -50,16 +51,19 @@ def batch_dims(argument: Argument, dims: Prefix, grid: Grid) -> Prefix:
 def _measure(
     tree: Any, dims: Prefix, caller: str, name: str, grid: Grid, layout: Layout | None, lane: int
 ) -> tuple[list[Any], frozenset[tuple[Axes, int]]]:
-    """Return the tree's leaves and their cuts. Where a mesh's layout knows a leaf, it decides."""
+    """Return the tree's leaves and their cuts. A mesh's layout says which axes split them."""
     known = layout.describe({lane: tree}) if layout else {}
     leaves, each_dim, structure = flatten(tree, caller, name, dims, is_leaf)
     found = set()
     for leaf, rule, path in zip(leaves, each_dim, structure.paths()):
         for axis in set(axis_names(rule)).difference(grid.names):
             raise ValueError(f"{caller}: {dims.option} for {path} names {grid.unknown_axis(axis)}")
-        if (stored := known.get(path.removeprefix(name))) and first_rule(rule) is not None:
-            found |= {(axes, sizes[lane]) for axes, sizes in stored.cuts().values()}
-            continue
+        if layout and first_rule(rule) is not None:
+            key = path.removeprefix(name)
+            if stored := known[key] if key in known else layout.leaves.get(key):
+                found |= {(axes, sizes[lane]) for axes, sizes in stored.cuts().values()}
+                continue
+            rule = layout.rule_for_rows(rule, grid)
         for dim, axes in group_axes(by_axis(rule), grid).items():
             if _has_rows(leaf, dim):
                 found.add((axes, rows.count_rows(leaf, dim)))

@@ -111,6 +111,17 @@ def _combine(argument: Argument, grid: Grid, role: Role, blocks: _Blocks, held: 
             else:
                 return blocks
         combined[axes] = sizes
+    if (
+        role is Role.INPUTS
+        and held
+        and (0,) in combined
+        and not (plan.has_dims or min(held)[0] == 0)
+    ):
+        raise ValueError(
+            f"{plan.structure.caller}: {argument.path(min(plan.extents))} would be split along "
+            f"{grid.describe((0,))}, which is the first axis, but the Shards beside it are split "
+            f"along {grid.describe(min(held))}. Name its axis with Dims in {plan.option}."
+        )
     return combined
 
 

@@ -16,7 +16,8 @@ from fpar._lanes.state.compare import same_values
 from fpar._layout import LeafLayout
 from fpar._maps import data_parallel
 from fpar._mesh import arrange, grid_of
-from fpar._moves import scatter
+from fpar._moves import gather, scatter
+from fpar._shards import Shards
 from fpar._testing.races import Lockstep, TemporaryChangeWatcher
 from fpar._testing.state import Change, SharedState
 from fpar._torch.memory import is_ordinary
@@ -145,18 +146,27 @@ class Trial:
         self, fn: Callable[[Any, Any], Any], params: Any, inputs: Any, options: dict[str, Any]
     ) -> Any:
         """Call `data_parallel`, after scattering the parameters that the user had scattered."""
-        params = self._scattered(params, "params") if self.pieces else params
-        return data_parallel(fn, params, inputs, self.devices, **options)
+        made: dict[str, tuple[Any, Shards[Any]]] = {}
+        pieces = self._scattered(params, "params", made) if self.pieces else params
+        result = data_parallel(fn, pieces, inputs, self.devices, **options)
+        for path, (
+            whole,
+            shards,
+        ) in made.items():  # A Module may have updated the pieces of a buffer.
+            if isinstance(whole, Tensor):
+                with torch.no_grad():
+                    whole.data.copy_(gather(shards, dim=self.pieces[path].dim))
+        return result
 
-    def _scattered(self, node: Any, path: str) -> Any:
+    def _scattered(self, node: Any, path: str, made: dict[str, tuple[Any, Shards[Any]]]) -> Any:
         if piece := self.pieces.get(path):
-            return scatter(node, self.devices, dim=piece.dim, sizes=piece.sizes)
+            made[path] = node, scatter(node, self.devices, dim=piece.dim, sizes=piece.sizes)
+            return made[path][1]
         if (opened := open_container(node)) is None:
             return node
         container, children = opened
-        return container.build(
-            [self._scattered(child, path + container.label(i)) for i, child in enumerate(children)]
-        )
+        paths = [path + container.label(i) for i in range(len(children))]
+        return container.build([self._scattered(*pair, made) for pair in zip(children, paths)])
 
     def _run(
         self, call: Callable[[Any, Any], Any], flatten_output: Callable[[Any], _Flattened]

@@ -14,6 +14,7 @@ from fpar._devices.grid import Grid
 from fpar._devices.streams import CPU_PLACE, Place, current, lane_places
 from fpar._threads.communicator import ThreadCommunicators
 from fpar._threads.reducer import ThreadReducer
+from fpar._torch.random import Seeds
 
 
 class ThreadBackend(LocalMoves, Backend):
@@ -28,7 +29,7 @@ class ThreadBackend(LocalMoves, Backend):
         subset.output_device = self.output_device
         return subset
 
-    def communicators(self) -> Communicators:
+    def communicators(self, seeds: Seeds | None) -> Communicators:
         return ThreadCommunicators(len(self.places))
 
     def reducer(self) -> Reducer:

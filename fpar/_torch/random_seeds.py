@@ -85,6 +85,10 @@ class Seeds:
                 self._base = _draw_seed(self._source().clone_state())
             return self._base
 
+    def replace_base(self, seed: int) -> None:
+        """Use another process's seed. A draw still advances the caller's own generator."""
+        self._base = seed
+
     @never_compiled
     def advance_caller(self) -> None:
         """Advance the caller's generator, at most once, so that its next call gets another seed."""

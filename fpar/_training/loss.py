@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fpar._alerts import warn
 from fpar._torch.graph import nodes_behind
 from fpar._trees.leaves import holds_tensors, is_array, is_inexact
 from fpar._trees.specs import describe
@@ -26,13 +27,24 @@ def check_differentiable(leaf: Any, path: Callable[[int], str], position: int) -
         )
 
 
-def differing_losses(axis: str) -> str:
-    """The message for lanes that hold the same rows but returned different losses."""
-    return (
-        f"the loss differs along the axis {axis}, but the lanes along it hold the same rows, so "
-        "they must return the same loss. If a term comes from one lane's piece of a weight or an "
-        f"activation, add up those terms with fpar.psum(term, {axis})."
-    )
+def require_same_loss(axis: str, agreed: bool) -> None:
+    """The report on the losses along an axis on which lanes hold the same rows."""
+    if not agreed:
+        raise ValueError(
+            f"the loss differs along the axis {axis}, but the lanes along it hold the same rows, "
+            "so they must return the same loss. If a term comes from one lane's piece of a weight "
+            f"or an activation, add up those terms with fpar.psum(term, {axis})."
+        )
+
+
+def warn_of_same_loss(axis: str, agreed: bool) -> None:
+    """The report on summed losses along an axis that splits the batch, but not by rows."""
+    if agreed:
+        warn(
+            f"{CALLER}: the lanes along the axis {axis} returned the same loss. That axis splits "
+            'the inputs, so reduction="sum" adds their losses up. If you have summed them already '
+            f"with psum(loss, {axis}), leave that out, or the loss counts once for each lane."
+        )
 
 
 def split_result(result: Any, has_aux: bool) -> tuple[Tensor, Any]:

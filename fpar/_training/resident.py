@@ -10,10 +10,13 @@ from torch import Tensor
 
 from fpar._devices.grid import Axes
 from fpar._layout import Layout
+from fpar._mesh import Mesh
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
 from fpar._shards import entries, layout_of
+from fpar._torch.transforms import depth, is_batched
 from fpar._training.loss import CALLER, check_differentiable
+from fpar._trees.mapping import tree_leaves
 from fpar._trees.plans import PlanCache
 from fpar._trees.structure import Prefix, Structure, flatten
 
@@ -53,8 +56,8 @@ def find_pieces(params: Argument) -> Pieces:
     found: Pieces = frozenset()
     for position, shards in params.shards():
         if (layout := layout_of(shards)) and layout.has_splits:
-            name = params.plan.resident[position]
-            found |= _pieces.get(entries(shards), _NO_PREFIX, layout, name)[1]
+            options = params.plan.resident[position], type(shards.devices) is Mesh, depth() > 0
+            found |= _pieces.get(entries(shards), _NO_PREFIX, layout, *options)[1]
     return found
 
 
@@ -70,13 +73,21 @@ def open_entries(
 
 
 def _find_pieces(
-    values: dict[int, Any], _: Prefix, layout: Layout, name: str
+    values: dict[int, Any], _: Prefix, layout: Layout, name: str, on_mesh: bool, transformed: bool
 ) -> tuple[list[Any], Pieces]:
     axes = lambda leaf: tuple(split.axis for split in leaf.splits)
     found = {f"{path}[": leaf for path, leaf in layout.leaves.items() if leaf.is_items}
     for path, leaf in layout.describe(values).items():
         if leaf and leaf.splits and not leaf.is_items:
             found[path] = leaf
+        elif not leaf and on_mesh and (stale := layout.leaves.get(path)) and stale.splits:
+            if not (transformed and any(map(is_batched, tree_leaves(values)))):
+                raise ValueError(
+                    f"{CALLER}: {name}{path} was split over the mesh, but it no longer has the "
+                    "shapes of those pieces, so its layout is lost. Change its shape before "
+                    "fpar.scatter, or inside the function."
+                )
+            found[path] = stale  # vmap hides a dimension, but the same axes still split the rest.
     pieces = frozenset((name + path, axes(leaf)) for path, leaf in found.items())
     return flatten(values, CALLER, name)[0], pieces
 

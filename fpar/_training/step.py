@@ -17,12 +17,13 @@ from fpar._comm.moves import LocalMoves
 from fpar._devices import streams
 from fpar._devices.discovery import Streams
 from fpar._devices.zeros import zeros_with_no_gradient
-from fpar._lanes.agreement import check_agreement
+from fpar._lanes.agreement import compare_lanes
 from fpar._lanes.call import Call
 from fpar._lanes.compiled import compiler_for_call
 from fpar._lanes.lane import Lane
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
+from fpar._partition.extents import with_other_axes
 from fpar._partition.join import Rules, join_axis
 from fpar._partition.join_mesh import join
 from fpar._partition.options import along_axis, check_axes
@@ -32,7 +33,7 @@ from fpar._partition.sizes import Sizes, plan_partition
 from fpar._partition.weights import normalized_weights, weigh
 from fpar._spans import span
 from fpar._training.lane_step import LaneStep, MicroBatch, fresh_leaves
-from fpar._training.loss import CALLER, check_not_bypassed, differing_losses
+from fpar._training.loss import CALLER, check_not_bypassed, require_same_loss, warn_of_same_loss
 from fpar._training.parameters import Parameters
 from fpar._training.replicas import ReplicaCheck
 from fpar._training.resident import Pieces, find_pieces
@@ -151,7 +152,9 @@ class Step:
         # The leaves are not made in the lanes, where every small op would hand over the GIL.
         for i, place in call.backend.places.items() if reducer else ():
             with streams.on(place):
-                leaves[i] = fresh_leaves(params.tensors[i])
+                # A pipeline's stage may have no parameters, and must still run its backward.
+                spare = [torch.empty(0)] if params.has_pieces and not params.tensors[i] else []
+                leaves[i] = fresh_leaves(params.tensors[i] or spare)
 
         def work(lane: Lane) -> Any:
             step = steps[lane.index]
@@ -183,6 +186,9 @@ class Step:
 
     def _join_aux(self, call: Call, aux: dict[int, Any], schedule: Schedule) -> Any:
         weights = [sum([batch.weight for batch in batches]) for batches in schedule]
+        if self.aux_rules.dims.has_dims:
+            each = with_other_axes(weights, call.arguments, call.partition, self.aux_rules.dims)
+            weights = normalized_weights(each)
         backend, device = call.backend, call.backend.output_device
         return join(backend, call.grid, aux, "aux", self.aux_rules, device, lambda: weights)
 
@@ -192,10 +198,8 @@ class Step:
         """The total loss and the replicas' gradients, on the output device."""
         backend, lane = call.backend, min(steps)
         tensors, last_loss = params.tensors[lane], steps[lane].last_loss
-        if call.partition.replica_axes:
-            losses = reducer.losses() if reducer else _gather_losses(backend, steps)
-            losses = [loss.to(last_loss.dtype) for loss in losses]
-            check_agreement(backend, call.partition, losses, differing_losses)
+        if call.grid.is_mesh:
+            _check_losses(call, steps, reducer)
         loss, grads = reducer.result() if reducer else _reduce_kept(backend, params, steps)
         if type(None) in (kinds := set(map(type, grads))):
             if reducer and len(kinds) == 1 and len(grads) == len(tensors):
@@ -228,6 +232,24 @@ def _plan_schedule(
         MicroBatch(n, weight, scale or weight) for n, weight in zip(chain(*each), normalized)
     )
     return [list(islice(batches, count)) for count in counts]
+
+
+def _check_losses(call: Call, steps: dict[int, LaneStep], reducer: Reducer | None) -> None:
+    """Compare the lanes' losses along the axes of a mesh on which they could be counted wrongly."""
+    partition, backend, added = call.partition, call.backend, list[int]()
+    if call.sums_losses:
+        added = [
+            a
+            for a in partition.batch_axes
+            if a not in partition.row_axes and call.grid.sizes[a] > 1
+        ]
+    if partition.replica_axes or added:
+        losses = reducer.losses() if reducer else _gather_losses(backend, steps)
+        losses = [loss.to(steps[min(steps)].last_loss.dtype) for loss in losses]
+        if partition.replica_axes:
+            compare_lanes(backend, losses, partition.replica_axes, require_same_loss)
+        if added and call.used_collectives:
+            compare_lanes(backend, losses, tuple(added), warn_of_same_loss)
 
 
 def _gather_losses(backend: Backend, steps: dict[int, LaneStep]) -> list[Tensor]:

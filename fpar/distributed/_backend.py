@@ -24,6 +24,7 @@ from fpar._partition.argument import Argument
 from fpar._partition.options import has_keep
 from fpar._shards import entries, layout_of, make_shards
 from fpar._torch.linear import Columns, apply
+from fpar._torch.random import Seeds
 from fpar._torch.transforms import is_differentiated
 from fpar._trees.dims import first_rule
 from fpar._trees.mapping import Tensors, tree_leaves
@@ -173,9 +174,9 @@ class ProcessBackend(Backend):
         chosen = self._chosen and [self._chosen[i] for i in lanes]
         return ProcessBackend(self._call, devices, grid, chosen)
 
-    def communicators(self) -> Communicators:
+    def communicators(self, seeds: Seeds | None) -> Communicators:
         processes = self._transport.connection.size
-        self._call.start_lanes(slice_groups(self.grid, self._processes.ranks, processes))
+        self._call.start_lanes(slice_groups(self.grid, self._processes.ranks, processes), seeds)
         return ProcessCommunicators(self._transport, self._call.tokens)
 
     def reducer(self) -> Reducer:
@@ -187,7 +188,8 @@ class ProcessBackend(Backend):
 
     def to_lane(self, lane: int, tree: Any) -> Any:
         if torch.is_grad_enabled():
-            self._call.boundary.given += tree_leaves(tree)
+            self._call.boundary.given += (tensors := tree_leaves(tree))
+            self._call.tokens.arguments += tensors
         return super().to_lane(lane, tree)
 
     def from_lane(self, lane: int, tree: Any) -> Any:

@@ -78,13 +78,23 @@ class CallState:
             elif self.channel.checks:
                 self.channel.all_gather(RETURN)
 
-    def start_lanes(self, slices: Sequence[Ranks]) -> None:
-        """Get ready to run the user's function, given the groups that its collectives may need."""
+    def start_lanes(self, slices: Sequence[Ranks], seeds: Seeds | None) -> None:
+        """Get ready to run the user's function, given the groups that its collectives may need.
+
+        `seeds` is as in `Backend.communicators`.
+        """
         channel, connection = self.channel, self.channel.connection
-        if slices:  # A group can be made, or told of an error, only if all processes have it.
+        if slices:
             connection.prepare_for_groups()
-            channel.all_gather(Signature("starting the lanes"))
+        for argument in self.arguments if seeds else ():
+            for position in argument.plan.generators:
+                state = fingerprint.checksums([argument.leaves[position].get_state()])
+                self.expect(f"the state of {argument.path(position)}", state)
+        if slices or seeds:  # A group can be made, or told of an error, only if all have it.
+            first, *_ = channel.all_gather(Signature("starting the lanes"), seeds and seeds.base())
             channel.status.open += connection.own_groups(slices)
+            if seeds:
+                seeds.replace_base(first)
         self.has_slices, channel.status.in_lanes = bool(slices), True
         self.runs_lanes, self._random_state = True, _random_state()
 

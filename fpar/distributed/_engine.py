@@ -51,6 +51,7 @@ class EffectTokens:
 
     def __init__(self) -> None:
         self._depth = transforms.depth()
+        self.arguments: list[Tensor] = []  # The lane's resident tensors.
         # Each node's transform depth and token. It is None once the call has ended.
         self._tokens: dict[object, tuple[int, Tensor]] | None = {}
 
@@ -67,8 +68,13 @@ class EffectTokens:
         depth = transforms.depth()
         return [token for level, token in (self._tokens or {}).values() if level == depth]
 
+    def from_arguments(self) -> list[Tensor]:
+        """A resident argument that the innermost transform around the call follows, if any."""
+        tensors = self.arguments if transforms.depth() == self._depth else []
+        return [tensor for tensor in tensors if tensor.requires_grad][:1]
+
     def close(self) -> None:
-        self._tokens = None
+        self._tokens, self.arguments = None, []
 
 
 class ProcessEngine(Engine):
@@ -137,7 +143,8 @@ class ProcessEngine(Engine):
             lane = current_lane()
             own = [] if lane is None else lane.effect_tokens
             # The lane's own may belong to another transform's graph, so they are not enough.
-            tokens = own + self._tokens.at_this_level() or default_effect_tokens()
+            tokens = own + self._tokens.at_this_level()
+            tokens = tokens or default_effect_tokens() or self._tokens.from_arguments()
         unused = [None] * len(tokens)
 
         def backward(grads: Sequence[Tensor | None]) -> list[Tensor | None]:

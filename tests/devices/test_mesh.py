@@ -78,6 +78,22 @@ def reentrant_dropout(w, x):
     return checkpoint(torch.dropout, x * w, 0.5, True, use_reentrant=True)
 
 
+def synchronised(x):
+    with fpar.sync_batch_norm():
+        return torch.nn.functional.batch_norm(x, None, None, training=True)
+
+
+def whole_softmax(_, x):
+    with fpar.whole_batch(torch.nn.Softmax):
+        return torch.nn.Softmax(0)(x)
+
+
+def test_a_loss_that_was_already_summed_along_a_batch_axis_gets_a_warning():
+    options = {"devices": MESH, "in_dims": Dims(data=0, model=1), "reduction": "sum"}
+    with pytest.warns(UserWarning, match="along the axis 'model' returned the same loss"):
+        fpar.grad_and_value(lambda w, x: fpar.psum(w * x.sum(), "model"), **options)(randn(), X)
+
+
 BAD = {
     "no axes": (lambda: Mesh(SIX), TypeError, "name at least one axis"),
     "product": (
@@ -159,6 +175,38 @@ BAD = {
         lambda: fpar.whole_batch(torch.nn.ReLU, in_dims=Dims(data=0)),
         TypeError,
         "always gathered over the batch axes",
+    ),
+    "reshaped": (
+        lambda: fpar.gather(fpar.tree_map(torch.t, stored_shards())),
+        ValueError,
+        r"shards\['w'\] no longer has the shape.*Pass dim",
+    ),
+    "reshaped params": (
+        lambda: fpar.grad_and_value(pytest.fail)(fpar.tree_map(torch.sum, stored_shards()), X),
+        ValueError,
+        r"params\['w'\] was split over the mesh, but it no longer",
+    ),
+    "beside Shards": (
+        lambda: fpar.data_parallel(pytest.fail, (), (fpar.scatter(X, MESH, dim=Dims(model=0)), X)),
+        ValueError,
+        r"inputs\[1\] would be split along 'data'.*along 'model'",
+    ),
+    "unclear mean": (
+        lambda: fpar.spmd(
+            lambda a, b: a.mean(), devices=MESH, in_dims=Dims(model=0), out_dims=Dims(model="mean")
+        )(X, X.T),
+        ValueError,
+        "different proportions",
+    ),
+    "batch axis": (
+        lambda: fpar.spmd(synchronised, devices=MESH, in_dims=Dims(model=0))(X),
+        ValueError,
+        "Put the batch's axis first",
+    ),
+    "blocks": (
+        lambda: fpar.data_parallel(whole_softmax, (), X, MESH, in_dims=Dims(data=0, model=1)),
+        ValueError,
+        "the axis 'model' splits another dimension",
     ),
     "reentrant": (
         lambda: fpar.data_parallel(reentrant_dropout, randn().requires_grad_(), X, MESH),

@@ -131,3 +131,41 @@ def test_the_checker_accepts_a_right_layer_and_explains_a_wrong_one(lanes, mesh)
         check(lambda p, x: fpar.psum(hidden(p, x) + p["b"], "model"), params, x)
     with pytest.raises(AssertionError, match=r"differs between .* along the axis 'model'"):
         check(hidden, params, x)
+
+
+@pytest.mark.parametrize("in_dims", [Dims(model=1), Dims(data=0, model=1)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 7), (1, 2)])
+def test_a_mean_along_another_axis_is_weighted_by_its_pieces(lanes, mesh, in_dims, shape):
+    x, both = randn(*shape), Dims(data="mean", model="mean")
+    same(
+        fpar.spmd(torch.mean, devices=mesh, in_dims=in_dims, out_dims=both)(lanes.put(x)), x.mean()
+    )
+    pieces, rows = fpar.scatter(lanes.put(x), mesh, dim=Dims(model=1)), randn(5, len(x))
+    mean = fpar.data_parallel(lambda w, x: (x @ w).mean(), pieces, lanes.put(rows), out_dims=both)
+    same(mean, (rows @ x).mean())
+
+
+def test_inputs_that_are_not_split_count_once(lanes, mesh):
+    x = lanes.put(randn(7))
+    same(fpar.data_parallel(lambda _, x: x, None, x, mesh, in_dims=None), x)
+    same(fpar.data_parallel(lambda _, x: x, None, fpar.replicate(x, mesh)), x)
+
+
+def test_lanes_whose_shards_have_no_layout_are_not_skipped(lanes, mesh):
+    w, x = randn(2, 6), randn(1, 2)
+    pieces = fpar.parallel_apply(torch.clone, fpar.scatter(lanes.put(w), mesh, dim=Dims(data=1)))
+    fn = lambda w, x: x @ fpar.all_gather(w, "data", dim=1, tiled=True)
+    same(fpar.data_parallel(fn, pieces, lanes.put(x)), x @ w)
+
+
+@pytest.mark.cpu_lanes
+def test_the_checker_sees_updates_to_the_pieces_of_a_buffer(mesh):
+    norm = nn.BatchNorm1d(5, affine=False).double()
+    state = {"running_mean": randn(5), "running_var": randn(5).abs(), "w": randn(2, 5)}
+    pieces = fpar.scatter(state, mesh, dim=Dims(model=-1))
+
+    def fn(p, x):
+        with fpar.sync_batch_norm():
+            return fpar.functional(norm)({k: p[k] for k in p if k != "w"}, x @ p["w"])
+
+    fpar.testing.assert_matches_one_device(fn, pieces, randn(8, 2), out_dims=Dims(data=0, model=1))

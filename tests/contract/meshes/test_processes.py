@@ -68,3 +68,20 @@ def test_processes_must_pass_the_same_mesh(square):
     ):
         fpar.parallel_apply(lambda: fpar.psum(1, "model"), devices=mesh)
     same(fpar.gather(fpar.scatter(torch.arange(5), square)), torch.arange(5))
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (1, 4)])
+def test_lanes_with_the_same_rows_draw_alike_however_the_processes_are_seeded(square, shape):
+    mesh = fpar.Mesh(square, data=shape[0], model=shape[1])
+    torch.manual_seed(fpar.distributed.process_index())
+    draws = fpar.spmd(lambda: torch.rand(3), devices=mesh)()  # It raises if the copies differ.
+    assert len(draws.unique()) == 3 * shape[0]
+    generator = torch.Generator().manual_seed(fpar.distributed.process_index())
+    with pytest.raises(ValueError, match=r"the state of args\[0\]"):
+        fpar.spmd(lambda own: torch.rand(3, generator=own), devices=mesh)(generator)
+
+
+def test_spmd_checks_the_rows_that_processes_loaded(square):
+    batch = fpar.distributed.local(randn(3) + fpar.distributed.process_index(), square)
+    with pytest.raises(ValueError, match=r"args\[0\] differs along the axis 'model'"):
+        fpar.spmd(lambda x: fpar.psum(x, "model"))(batch)

@@ -149,8 +149,8 @@ def test_a_piece_that_only_one_slice_uses_gets_that_gradient(lanes, mesh):
         same(grads, {"some": x[3:].sum().expand(4), "all": x[:3].sum().expand(2)})
 
 
-@pytest.mark.parametrize("create_graph", [False, True])
-def test_pipeline_stages_may_differ_in_structure(lanes, mesh, create_graph):
+@pytest.mark.parametrize("how", ["step", "create_graph", "grad of a map"])
+def test_pipeline_stages_may_differ_in_structure(lanes, mesh, how):
     stages = [{"w": randn(2, 4)}, {"w": randn(4, 3), "b": randn(3)}, {"v": (randn(3, 1),)}]
     layers = [
         lambda p, h: h @ p["w"],
@@ -171,8 +171,44 @@ def test_pipeline_stages_may_differ_in_structure(lanes, mesh, create_graph):
         return h
 
     pieces, x = fpar.scatter(lanes.put(stages), mesh, dim=Dims(model="items")), randn(5, 2)
-    actual = fpar.grad_and_value(loss, create_graph=create_graph)(pieces, lanes.put(x))
-    same(gathered(actual), grad_and_value(whole)(stages, x))
+    if how == "grad of a map":
+        split = lambda stages: fpar.scatter(stages, mesh, dim=Dims(model="items"))
+        mean = lambda stages: fpar.data_parallel(loss, split(stages), lanes.put(x), out_dims="mean")
+        actual = grad_and_value(mean)(lanes.put(stages))
+    else:
+        step = fpar.grad_and_value(loss, create_graph=how == "create_graph")
+        actual = gathered(step(pieces, lanes.put(x)))
+    same(actual, grad_and_value(whole)(stages, x))
+
+
+def test_a_pipeline_stage_may_have_no_parameters(lanes, mesh):
+    def loss(own, h):
+        for turn in range(3):
+            h = h @ own[0] if own and turn == fpar.axis_index("model") else h
+            h = fpar.ppermute(h, "model", perm=[(turn, (turn + 1) % 3)])
+        return fpar.pbroadcast(h.sum(), "model", source=0)
+
+    layers, x = [randn(2, 2), randn(2, 2)], randn(5, 2)
+    pieces = fpar.scatter(lanes.put(layers), mesh, dim=Dims(model="items"))
+    actual = fpar.grad_and_value(loss, reduction="sum")(pieces, lanes.put(x))
+    same(gathered(actual), grad_and_value(lambda w: (x @ w[0] @ w[1]).sum())(layers))
+
+
+@pytest.mark.parametrize("change", [lambda x: x, lambda x: x.repeat(1, 2)], ids=["same", "wider"])
+def test_a_resident_batch_may_be_on_a_later_axis(lanes, make_mesh, change):
+    mesh, loss = make_mesh(model=2, data=3), lambda w, batch: (w * batch[0]).sin().sum()
+    w, batch = randn(), (randn(7, 2), list("abcdefg"))
+    shards = fpar.tree_map(change, fpar.scatter(lanes.put(batch), mesh, dim=Dims(data=0)))
+    actual = fpar.grad_and_value(loss, reduction="sum", micro_batch=2)(lanes.put(w), shards)
+    same(actual, grad_and_value(loss)(w, (change(batch[0]),)))
+
+
+def test_vmap_over_an_ensemble_of_pieces(lanes, mesh):
+    loss = lambda w, x, total=lambda y: y: total((x @ w).sin().sum(1)).mean()
+    ensemble, x, dims = randn(2, 4, 7), randn(5, 4), Dims(model=2)
+    step = lambda w: fpar.grad_and_value(loss)(w, lanes.put(x), lambda y: fpar.psum(y, "model"))[0]
+    grads = torch.vmap(step)(fpar.scatter(lanes.put(ensemble), mesh, dim=dims))
+    same(fpar.gather(grads), torch.vmap(torch.func.grad(loss), (0, None))(ensemble, x))
 
 
 @pytest.mark.cpu_lanes
