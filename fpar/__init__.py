@@ -1,6 +1,7 @@
 """JAX-style functional parallelism for PyTorch: the one-device answer, sooner."""
 
 from fpar import distributed, testing
+from fpar._checkpoint.api import load, save
 from fpar._collectives.axis import axis_index, axis_size, row_offset
 from fpar._collectives.batch_norm import sync_batch_norm
 from fpar._collectives.functions import (
@@ -23,9 +24,11 @@ from fpar._maps import data_parallel, parallel_apply, pmap, spmd
 from fpar._mesh import Mesh
 from fpar._moves import gather, reduce, replicate, scatter
 from fpar._prefetch import prefetch
+from fpar._sharding.api import shard
 from fpar._shards import Shards
 from fpar._trace import trace
 from fpar._training.api import grad_and_value
+from fpar._training.gradients import clip_by_global_norm, set_grads
 from fpar._trees.dims import Dims
 from fpar._trees.mapping import tree_leaves, tree_map
 
@@ -39,12 +42,14 @@ __all__ = [
     "axis_index",
     "axis_size",
     "barrier",
+    "clip_by_global_norm",
     "data_parallel",
     "devices",
     "distributed",
     "functional",
     "gather",
     "grad_and_value",
+    "load",
     "parallel_apply",
     "pbroadcast",
     "pmap",
@@ -58,7 +63,10 @@ __all__ = [
     "reduce",
     "replicate",
     "row_offset",
+    "save",
     "scatter",
+    "set_grads",
+    "shard",
     "spmd",
     "sync_batch_norm",
     "testing",

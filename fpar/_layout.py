@@ -31,10 +31,25 @@ class LeafLayout(NamedTuple):
     """The global shape of one leaf, and how it is split.
 
     The leaf is replicated over every axis that none of its splits names.
+
+    Attributes:
+        splits: They decide which *block* of the leaf a lane's function sees.
+        storage: For a leaf from `fpar.shard`, how each block is divided further into the pieces
+            that the lanes store. A 0-d leaf is stored as a vector of one element.
     """
 
     shape: tuple[int, ...]  # This is empty for a split leaf that is not a plain tensor.
     splits: tuple[Split, ...] = ()
+    storage: Split | None = None
+
+    @property
+    def axes(self) -> Axes:
+        """The axes along which lanes hold different parts of the leaf."""
+        return tuple(split.axis for split in self._all_splits)
+
+    @property
+    def _all_splits(self) -> tuple[Split, ...]:
+        return self.splits if self.storage is None else (*self.splits, self.storage)
 
     @property
     def is_items(self) -> bool:
@@ -48,14 +63,42 @@ class LeafLayout(NamedTuple):
 
     def rule(self, grid: Grid) -> Any:
         """Return the `dim` with which `scatter` makes this layout, and `gather` undoes it."""
+        splits = self._all_splits
         if not grid.is_mesh:
-            return self.splits[0].dim if self.splits else None
-        return Dims(**{str(grid.names[split.axis]): split.dim for split in self.splits})
+            return splits[0].dim if splits else None
+        return Dims(**{str(grid.names[split.axis]): split.dim for split in splits})
+
+    def block_shape(self, lane: int) -> tuple[int, ...]:
+        """Return the shape of the tensor that this lane's function sees."""
+        sizes = {split.dim: split.sizes[lane] for split in self.splits}
+        return tuple(sizes.get(dim, size) for dim, size in enumerate(self.shape))
 
     def shape_in(self, lane: int) -> tuple[int, ...]:
         """Return the shape of the piece that this lane holds."""
-        sizes = {split.dim: split.sizes[lane] for split in self.splits}
-        return tuple(sizes.get(dim, size) for dim, size in enumerate(self.shape))
+        if self.storage is None:
+            return self.block_shape(lane)
+        _, stored, sizes = self.storage
+        block = self.block_shape(lane) or (1,)
+        return tuple(sizes[lane] if dim == stored else size for dim, size in enumerate(block))
+
+    def starts(self, lane: int, grid: Grid) -> dict[int | str, int]:
+        """Return where the lane's piece starts in the whole leaf, along each split dimension."""
+        starts = {dim: _start(lane, grid, *cut) for dim, cut in self.cuts().items()}
+        if self.storage is not None:
+            axis, dim, sizes = self.storage
+            starts[dim] = starts.get(dim, 0) + _start(lane, grid, (axis,), sizes)
+        return starts
+
+    def piece_of(self, block: Tensor, lane: int, grid: Grid) -> Tensor:
+        """Return a view of the part of a lane's block that this lane stores."""
+        assert self.storage is not None
+        axis, dim, sizes = self.storage
+        vector = block if block.ndim else block[None]
+        return vector.narrow(int(dim), _start(lane, grid, (axis,), sizes), sizes[lane])
+
+
+def _start(lane: int, grid: Grid, axes: Axes, sizes: tuple[int, ...]) -> int:
+    return sum(sizes[other] for other in grid.slice_of(lane, axes)[: grid.positions(axes)[lane]])
 
 
 class Layout:
@@ -65,14 +108,21 @@ class Layout:
     shapes. It therefore applies only to the leaves that still have the shapes that it describes.
 
     Attributes:
+        has_splits: Whether the lanes' functions see different blocks of any leaf.
+        storage_axes: The axes over which `fpar.shard` has divided any leaves.
         is_local: Whether each process made its own entry, and knows only that entry's shapes.
     """
 
-    __slots__ = ("has_splits", "is_local", "leaves")
+    __slots__ = ("has_splits", "is_local", "leaves", "storage_axes")
 
     def __init__(self, leaves: Mapping[str, LeafLayout], is_local: bool = False) -> None:
         self.leaves, self.is_local = leaves, is_local
         self.has_splits = any(leaf.splits for leaf in leaves.values())
+        self.storage_axes = {leaf.storage.axis for leaf in leaves.values() if leaf.storage}
+
+    def without_storage(self) -> Layout:
+        """Return the layout that the leaves have once each lane has gathered its blocks."""
+        return Layout({path: leaf._replace(storage=None) for path, leaf in self.leaves.items()})
 
     def as_block(self, lanes: int) -> Layout:
         """Return the layout for a job of `lanes` lanes, given that of this process's entry."""
@@ -127,16 +177,22 @@ class Layout:
 
     def to_plain(self) -> dict[str, dict[str, Any]]:
         """Return the layout as built-in values, which is the form that pickles store."""
-        return {
-            path: {"shape": list(leaf.shape), "splits": [split._asdict() for split in leaf.splits]}
-            for path, leaf in self.leaves.items()
-        }
+        stored: dict[str, dict[str, Any]] = {}
+        for path, leaf in self.leaves.items():
+            stored[path] = {"shape": list(leaf.shape), "splits": [x._asdict() for x in leaf.splits]}
+            if leaf.storage is not None:
+                stored[path]["storage"] = leaf.storage._asdict()
+        return stored
 
     @classmethod
     def from_plain(cls, stored: dict[str, dict[str, Any]]) -> Layout:
         """Rebuild a layout from the result of `to_plain`."""
-        splits = lambda leaf: tuple(Split(**split) for split in leaf["splits"])
-        return cls({path: LeafLayout(tuple(x["shape"]), splits(x)) for path, x in stored.items()})
+        leaves = {}
+        for path, leaf in stored.items():
+            splits = tuple(Split(**split) for split in leaf["splits"])
+            storage = Split(**leaf["storage"]) if "storage" in leaf else None
+            leaves[path] = LeafLayout(tuple(leaf["shape"]), splits, storage)
+        return cls(leaves)
 
 
 def _tensors_by_path(entry: Any) -> Iterator[tuple[str, Tensor]]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fpar._backends import Preparing, open_backend
+from fpar._comm.backend import Backend
 from fpar._devices.discovery import (
     CPU,
     DeviceLike,
@@ -30,6 +31,7 @@ from fpar._partition.options import check_axes, check_dims, has_keep
 from fpar._partition.partition import Role
 from fpar._partition.sizes import Sizes
 from fpar._partition.weights import check_weight, normalized_weights, weigh
+from fpar._sharding.unshard import may_be_differentiated, unshard
 from fpar._shards import Shards
 from fpar._spans import span
 from fpar._threads.backward import backward_in_lanes
@@ -65,7 +67,7 @@ def parallel_apply(
         devices = fn.devices
     with Preparing(caller, devices, args):
         argument = Argument(args, caller, "args", fields=True)
-        backend = open_backend(caller, devices, streams, [argument])
+        backend = _open(caller, devices, streams, [argument])
         functions: Any = fn if each else [fn] * len(backend.devices)
         if len(functions) != len(backend.devices):
             raise ValueError(
@@ -136,7 +138,7 @@ def data_parallel(
         dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
         batch = Argument(inputs, caller, "inputs", dims, copy=True)
         arguments = [Argument(params, caller, "params"), batch]
-        backend = open_backend(caller, devices, streams, arguments, _common_options(rules, weight))
+        backend = _open(caller, devices, streams, arguments, _common_options(rules, weight))
         call = Call(backend, arguments, batch, sizes, role=Role.INPUTS)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
     return _map(call, fn, rules, weigh_args, output_device, compile)
@@ -193,7 +195,7 @@ def spmd(
             argument = Argument(args, caller, "args", dims, fields=True)
             keywords = Argument(kwargs, caller, "kwargs") if kwargs else None
             arguments = [argument, keywords] if keywords else [argument]
-            backend = open_backend(caller, devices, streams, arguments, options)
+            backend = _open(caller, devices, streams, arguments, options)
             call = Call(backend, arguments, argument, sizes, axis_name=axis_name, keywords=keywords)
         return _map(call, fn, rules, weight, output_device, compile)
 
@@ -242,12 +244,26 @@ def pmap(
             keywords = Argument(kwargs, caller, "kwargs") if kwargs else None
             arguments = [argument, keywords] if keywords else [argument]
             lanes = devices or _one_each(arguments)
-            backend = open_backend(caller, lanes, streams, arguments, options)
+            backend = _open(caller, lanes, streams, arguments, options)
             call = Call(backend, arguments, argument, axis_name=axis_name, keywords=keywords)
             _check_one_entry_each(argument, call)
         return _map(call, fn, rules, None, None, compile)
 
     return named_after(fn, mapped)
+
+
+def _open(
+    caller: str,
+    devices: Devices | None,
+    streams: Streams | None,
+    arguments: Sequence[Argument],
+    options: dict[str, object] | None = None,
+) -> Backend:
+    """`open_backend`, after gathering any sharded arguments that cannot be lazy in this call."""
+    for argument in arguments:
+        if argument.plan.resident and argument.sharded() and may_be_differentiated():
+            unshard([argument])
+    return open_backend(caller, devices, streams, arguments, options)
 
 
 def _check_one_entry_each(argument: Argument, call: Call) -> None:
@@ -293,7 +309,7 @@ def _map(
         return lane.invoke(own, *call.args[lane.index])
 
     with span("call", backend.caller), call:
-        compiler = compiler_for_call(compile)
+        compiler = compiler_for_call(compile and call.sharded is None)
         # The weights come first, because `fn` may write to its shard.
         weights = None if weight is None else _weigh(call, weight)
         results = call.run(work)

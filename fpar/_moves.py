@@ -14,6 +14,7 @@ from fpar._comm.backend import Backend
 from fpar._devices.discovery import CPU, DeviceLike, Devices, Streams, resolve_device
 from fpar._devices.streams import CPU_PLACE
 from fpar._devices.transfer import move
+from fpar._layout import Layout
 from fpar._mesh import flat_devices, grid_of
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
@@ -137,7 +138,7 @@ def gather(
         dim: The dimension to concatenate along (0-d tensors are stacked), `"stack"` for a new
             leading one, `"items"` to join lists, or `None` for a value that is the same in every
             shard. It may be a prefix of the tree, and may have `Dims`. If it is left out, `Shards`
-            that were scattered or replicated over a `Mesh` are joined as their layout says.
+            from `shard`, and any that were made on a `Mesh`, are joined as their layout says.
         pad: A value, or a prefix of values, to pad the other dimensions to the longest with.
         non_blocking: Do not wait for a result on the CPU. Synchronize before you read it.
         streams: A stream for each shard to copy on.
@@ -264,9 +265,10 @@ def _join_shards(
 ) -> Any:
     devices = flat_devices(shards.devices) if rules.dims.option == "op" else shards.devices
     with Preparing(caller, devices):
-        grid = grid_of(devices)
+        grid, layout = grid_of(devices), None
         if rules.dims.value is _BY_LAYOUT:
-            layout = layout_of(shards) if grid.is_mesh else None
+            layout = layout_of(shards)
+            layout = layout if layout and (grid.is_mesh or layout.storage_axes) else None
             dims = (
                 layout.rules(entries(shards), grid, partial(_refuse_unknown, name)) if layout else 0
             )
@@ -276,10 +278,25 @@ def _join_shards(
         backend = open_backend(caller, devices, streams, (), options)
     with backend:
         trees = {lane: backend.to_lane(lane, tree) for lane, tree in entries(shards).items()}
-        if not (non_blocking and target is CPU):
-            return join(backend, grid, trees, name, rules, target or backend.output_device)
         # The CPU cannot join tensors that it has not waited for, so they are joined first.
+        downloads = non_blocking and target is CPU
+        device = backend.output_device if downloads else target or backend.output_device
+        if layout and layout.storage_axes:  # The pieces of a block are joined before the blocks.
+            order = (*grid.others(stored := tuple(layout.storage_axes)), *stored)
+            tree = _with_scalars(
+                join(backend, grid, trees, name, rules, device, None, order), layout
+            )
+        else:
+            tree = join(backend, grid, trees, name, rules, device)
         download = lambda tensors: move(tensors, CPU_PLACE, non_blocking=True)
-        return map_together(
-            download, join(backend, grid, trees, name, rules, backend.output_device), caller
-        )
+        return map_together(download, tree, caller) if downloads else tree
+
+
+def _with_scalars(tree: Any, layout: Layout) -> Any:
+    """Give back their shape to the 0-d tensors, which `shard` stores as vectors."""
+    leaves, _, structure = flatten(tree, "gather", "")
+    scalars = {path for path, leaf in layout.leaves.items() if leaf.storage and not leaf.shape}
+    is_scalar = lambda leaf, path: isinstance(leaf, Tensor) and path in scalars
+    return structure.build(
+        [x[0] if is_scalar(x, path) else x for x, path in zip(leaves, structure.paths())]
+    )

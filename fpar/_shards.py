@@ -36,9 +36,9 @@ class Shards(Sequence[T]):
     Its display shows shapes and sizes. It shows no tensor's values, so it never waits for a device.
     A length such as `2|1` is one that differs from lane to lane.
 
-    `Shards` from `scatter` and `replicate` remember their *layout*: which leaves are pieces of one
-    tensor, and which are replicas. `grad_and_value` needs the layout to compute the right
-    gradients. `tree_map` keeps the layout of each leaf whose shape it does not change. Other
+    `Shards` from `scatter`, `replicate` and `shard` remember their *layout*: which leaves are
+    pieces of one tensor, and which are replicas. `grad_and_value` needs the layout to compute the
+    right gradients. `tree_map` keeps the layout of each leaf whose shape it does not change. Other
     `Shards` have no layout.
 
     Args:
@@ -123,11 +123,12 @@ class Shards(Sequence[T]):
         return make_shards(copy.deepcopy(self._values, memo), self._devices, self._layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # There are three stored formats, and every later release must be able to open all. Each
+        # There are four stored formats, and every later release must be able to open all. Each
         # begins with a call of the constructor. In format 1, the state is a list with one of each
         # lane's own tensors. After loading, that tensor's device shows where `map_location` has
         # moved the lane. Format 2 stores the same list as "witnesses", and adds the layout.
-        # Format 3 adds the shape of a mesh, and its layout may be None.
+        # Format 3 adds the shape of a mesh, and its layout may be None. Format 4 is format 2 or 3
+        # with a layout from `fpar.shard`, which an earlier release would misread.
         values = list(self)
         state: object = list(map(_tensor_on, self._devices, values))
         layout = self._layout and self._layout.to_plain()
@@ -135,12 +136,14 @@ class Shards(Sequence[T]):
             state = {"format": 3, "witnesses": state, "layout": layout, "mesh": self._devices.shape}
         elif layout is not None:
             state = {"format": 2, "witnesses": state, "layout": layout}
+        if isinstance(state, dict) and self._layout and self._layout.storage_axes:
+            state["format"] = 4
         return Shards, (values, [str(device) for device in self._devices]), state
 
     def __setstate__(self, state: Any) -> None:
         witnesses, grid = state, grid_of(self._devices)
         if isinstance(state, dict):
-            if state["format"] not in (2, 3):
+            if state["format"] not in (2, 3, 4):
                 raise ValueError(
                     f"Shards: these were stored in format {state['format']}, by a later release. "
                     "Upgrade fpar."
@@ -195,7 +198,9 @@ def _inherit_layout(like: object, shards: Shards[Any]) -> Layout | None:
         )
     if (layout := like._layout) is None:
         return None
-    if layout.has_splits and grid_of(like.devices) != grid_of(shards.devices):
+    if (layout.has_splits or layout.storage_axes) and grid_of(like.devices) != grid_of(
+        shards.devices
+    ):
         raise ValueError(
             f"Shards: like is split over {describe_devices(like.devices)}, but devices is "
             f"{describe_devices(shards.devices)}. Pass like.devices as the devices."

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fpar._backends import open_backend
@@ -20,6 +21,7 @@ from fpar._partition.partition import Role
 from fpar._partition.resident import batch_dims
 from fpar._partition.sizes import plan_partition
 from fpar._partition.weights import check_weight
+from fpar._sharding.unshard import unshard
 from fpar._shards import entries, layout_of
 from fpar._testing.causes import likely_cause, race_message
 from fpar._testing.compare import first_difference, state_difference
@@ -27,7 +29,7 @@ from fpar._testing.copy_check import check_links
 from fpar._testing.state import SharedState
 from fpar._testing.trial import CALLER, Piece, Result, Trial
 from fpar._trees.leaves import is_number
-from fpar._trees.mapping import tree_leaves
+from fpar._trees.mapping import tree_leaves, tree_map
 from fpar._trees.rows import balanced
 from fpar._trees.structure import flatten
 
@@ -174,6 +176,13 @@ def _gather_params(params: Argument, pieces: dict[str, Piece]) -> Any:
     for position, shards in params.shards():
         layout, name = layout_of(shards), params.path(position)
         grid, dims = grid_of(shards.devices), None
+        if layout and layout.storage_axes:  # Where a tensor is stored cannot change the result.
+            whole = Argument(shards, CALLER, name)
+            with torch.no_grad():
+                unshard([whole])
+            trained = lambda new, old: new.requires_grad_(old.requires_grad)
+            shards = tree_map(trained, whole.leaves[0], shards)
+            layout = layout_of(shards)
         if layout and layout.has_splits:
             known = layout.describe(entries(shards))
             dims = layout.rules(entries(shards), grid, lambda _: None)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fpar._comm.communicator import BackendCommunicator
 from fpar._comm.moves import Moves
+from fpar._comm.pieces import PieceExchange, Store
 from fpar._devices.grid import Grid
 from fpar._torch.random import Seeds
 
@@ -67,6 +68,9 @@ class Backend(Moves):
 
     cpu_lanes = 0  # How many CPU lanes share this process's cores.
     is_distributed = False  # Whether the lanes are the processes of a job.
+    smallest_bucket: (
+        int  # The fewest bytes of sharded tensors that are worth a message of their own.
+    )
 
     @abstractmethod
     def subset(self, lanes: Sequence[int], grid: Grid) -> Backend:
@@ -84,6 +88,12 @@ class Backend(Moves):
     @abstractmethod
     def reducer(self) -> Reducer:
         """A new reducer, for one training step."""
+
+    @abstractmethod
+    def piece_exchange(
+        self, store: Store, active: Sequence[int], has_gradients: bool
+    ) -> PieceExchange:
+        """A new exchange for one run, in which only the `active` lanes of this back end run."""
 
     @abstractmethod
     def finish(self, flags: set[str]) -> set[str]:

@@ -34,9 +34,9 @@ class Place(NamedTuple):
 
 
 CPU_PLACE = Place(CPU)
-# The numbers of the side streams for copies from the CPU and for `prefetch`. The side streams on
-# which lanes run are numbered from 1.
-INBOUND, PREFETCH = 0, -1
+# The numbers of the side streams for copies from the CPU, for `prefetch` and for sharded tensors.
+# The side streams on which lanes run are numbered from 1.
+INBOUND, PREFETCH, GATHER = 0, -1, -2
 _NO_STREAM = contextlib.nullcontext()
 _thread = threading.local()
 

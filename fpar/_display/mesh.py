@@ -77,13 +77,14 @@ def _figures(
         return [], ""
     for path, leaf in layout.leaves.items():
         if leaf.is_items or described.get(path):
-            alike.setdefault(leaf if leaf.splits else LeafLayout(()), []).append(path)
+            alike.setdefault(leaf if leaf.axes else LeafLayout(()), []).append(path)
     figures = []
     for leaf, paths in list(alike.items())[:limit]:
         names = ", ".join(style.clip(path, 40) for path in paths[:_MAX_NAMES])
         names += f" and {len(paths) - _MAX_NAMES:,} more" if len(paths) > _MAX_NAMES else ""
-        how = style.clip(repr(leaf.rule(grid)), 80) if leaf.splits else "whole in every lane"
-        rows = _blocks(leaf, grid, layout.is_local) if leaf.splits else []
+        how = style.clip(repr(leaf.rule(grid)), 80) if leaf.axes else "whole in every lane"
+        how += f", sharded over {grid.describe((leaf.storage.axis,))}" if leaf.storage else ""
+        rows = _blocks(leaf, grid, layout.is_local) if leaf.axes else []
         figures.append(_Figure(f"{names}: {how}" if names else how, rows))
     more = len(alike) - len(figures)
     return figures, f"… and {style.count(more, 'more layout')}" if more else ""
@@ -91,20 +92,23 @@ def _figures(
 
 def _blocks(leaf: LeafLayout, grid: Grid, is_local: bool) -> list[list[_Cell]]:
     """Return each lane's block as an index into the whole leaf, such as `[0:3, :]`."""
-    cuts, blocks = leaf.cuts(), grid.positions(tuple(split.axis for split in leaf.splits))
+    cuts, blocks = leaf.cuts(), grid.positions(leaf.axes)
 
-    def extent(lane: int, dim: int | str) -> str:
-        if dim not in cuts:
-            return ":"
-        axes, sizes = cuts[dim]
-        position = grid.positions(axes)[lane]
-        if is_local:  # The lengths of the other processes' blocks are not known.
-            return f"part {position}"
-        start = sum(sizes[other] for other in grid.slice_of(lane, axes)[:position])
-        return f"{start}:{start + sizes[lane]}"
+    def index(lane: int) -> str:
+        starts, lengths = (
+            leaf.starts(lane, grid),
+            dict[int | str, int](enumerate(leaf.shape_in(lane))),
+        )
+        parts = []
+        for dim, length in (lengths or {dim: x[lane] for dim, (_, x) in cuts.items()}).items():
+            if dim not in starts:
+                parts.append(":")
+            elif is_local:  # The lengths of the other processes' blocks are not known.
+                parts.append(f"part {grid.positions(cuts[dim][0])[lane]}")
+            else:
+                parts.append(f"{starts[dim]}:{starts[dim] + length}")
+        return ", ".join(parts)
 
-    dims = range(len(leaf.shape)) or list(cuts)
-    index = lambda lane: ", ".join(extent(lane, dim) for dim in dims)
     return _arrange(grid, lambda lane: _Cell(f"lane {lane}: [{index(lane)}]", blocks[lane]))
 
 

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from typing_extensions import Self
 
 from fpar import _alerts as alerts
@@ -18,7 +19,8 @@ from fpar._lanes.agreement import check_same_rows
 from fpar._lanes.lane import Lane, current_lane
 from fpar._lanes.lock import FREE
 from fpar._lanes.run import Run
-from fpar._lanes.shared import SharedTensors, shared_tensors
+from fpar._lanes.sharded import ShardedArguments
+from fpar._lanes.shared import GatheredTensors, SharedTensors, shared_tensors
 from fpar._lanes.state.merge import merge
 from fpar._lanes.state.table import StateTable
 from fpar._partition.argument import Argument
@@ -49,6 +51,7 @@ class Call:
             rows are left out, unless lanes hold pieces of a weight.
         axis_name: The name for the axis of a plain list of devices.
         keywords: The one among `arguments` that has the keyword arguments. It comes last.
+        has_gradients: Whether the lanes differentiate the first argument.
 
     Attributes:
         backend: The back end of the lanes that run, which leaves out the idle ones.
@@ -64,6 +67,8 @@ class Call:
         has_micro_batch: Whether `micro_batch` is set, so that lanes with other rows cannot meet.
         micro_batches: Whether a lane calls the user's function more than once.
         sums_losses: Whether the lanes' losses are added up, rather than averaged.
+        sharded: The arguments' sharded tensors, if there are any, until `run` has ended.
+        sharded_sums: After `run`, the sums of their gradients, by owner and by path.
         state: The lanes' copies of Module state, once a lane has called a Module.
     """
 
@@ -72,6 +77,8 @@ class Call:
     has_micro_batch = False
     micro_batches = False
     sums_losses = False
+    sharded: ShardedArguments | None = None
+    sharded_sums: dict[int, dict[str, Tensor]] | None = None
     state: StateTable | None = None
     _partition: Partition | None = None
 
@@ -84,6 +91,7 @@ class Call:
         role: Role = Role.ARGUMENTS,
         keywords: Argument | None = None,
         axis_name: Hashable = None,
+        has_gradients: bool = False,
     ) -> None:
         prepare()
         if jit_tracing():
@@ -94,7 +102,9 @@ class Call:
         self.backend, self.arguments, self._keywords = backend, arguments, keywords
         self.grid = grid = backend.grid if axis_name is None else _named(backend, axis_name)
         self._batch = batch = batch or _NO_BATCH
-        self._role = role
+        self._role, self._everyone, self._has_gradients = role, backend, has_gradients
+        if role is Role.INPUTS and batch.plan.resident:
+            _check_not_sharded(batch)
         # Resident rows are counted only when they are needed. In a job that is always, because
         # counting takes a message, which a lane could not send by itself later on.
         needs_rows = role is Role.INPUTS or sizes is not None or backend.is_distributed
@@ -146,7 +156,10 @@ class Call:
                 alerts.report_finished()
             with span("move", "scatter"):
                 for argument in self.arguments:
-                    options = self._partition, self.active, self.generators
+                    if argument.plan.resident and not self.sharded and argument.sharded():
+                        self.sharded = self._open_sharded()
+                    opened = self.sharded.opened[len(self.deliveries)] if self.sharded else None
+                    options = self._partition, self.active, self.generators, opened
                     self.deliveries.append(Delivery(argument, backend, *options))
                     if self.grid.is_mesh and argument is self._batch:
                         axes = self.partition.replica_axes if self._role is Role.INPUTS else ()
@@ -162,6 +175,11 @@ class Call:
             self.args = dict(zip(backend.places, zip(*trees)))
         return self
 
+    def _open_sharded(self) -> ShardedArguments:
+        everyone, places = self._everyone, self.backend.places
+        active = self.active or everyone.grid.lanes
+        return ShardedArguments(self.arguments, everyone, places, active, self._has_gradients)
+
     def with_keywords(self, fn: Callable[..., T], lane: int) -> Callable[..., T]:
         """`fn` with the lane's keyword arguments bound to it."""
         if self._keywords is None:
@@ -171,18 +189,23 @@ class Call:
     def run(self, work: Callable[[Lane], T]) -> dict[int, T]:
         """Call `work(lane)` for each of this process's lanes, all at once."""
         backend, lanes = self.backend, []
-        shared: list[SharedTensors] = []
+        shared: list[SharedTensors | GatheredTensors] = []
         for delivery in self.deliveries:
             if delivery.argument.plan.shared:
                 shared += shared_tensors(delivery, backend)
+            for position in delivery.argument.gathered:
+                shared.append(GatheredTensors(delivery.argument, position))
         lock_statuses = dict.fromkeys(backend.places, FREE)
         seeds = Seeds()
         communicators = backend.communicators(seeds if self.generators.are_shared else None)
         for index, place in backend.places.items():
             lanes.append(lane := Lane(self, index, place, lock_statuses))
             lane.communicators = communicators
+        if self.sharded is not None:
+            work = functools.partial(_with_sharded, self.sharded, work)
         run = Run(backend, lanes, seeds, work).results
         results = run() if len(backend.devices) == 1 else outside_checkpoint(run)
+        self._close_sharded()
         if self.state is not None and self.state.entries:
             self.flags.add(_HAS_STATE)
         self.flags = backend.finish(self.flags)
@@ -190,6 +213,10 @@ class Call:
         for tensors in shared:
             tensors.check_unchanged(self.state)
         return dict(zip(backend.places, results))
+
+    def _close_sharded(self) -> None:
+        if (sharded := self.sharded) is not None:
+            self.sharded, self.sharded_sums = None, sharded.close()
 
     def open_state(self) -> StateTable:
         if self.state is not None:
@@ -210,13 +237,15 @@ class Call:
             kind, error, traceback = type(failure), failure, failure.__traceback__
             raise
         finally:
+            self._close_sharded()
             if error is not None and self.state is not None:
                 self.state.roll_back()
             self.backend.__exit__(kind, error, traceback)
             if not isinstance(error, KeyboardInterrupt):  # After one, a lane may still be running.
                 # An autograd graph may keep this call alive, but should not keep its tensors.
                 del self.arguments, self.deliveries, self.args
-                self.state, self._keywords, self._batch = None, None, _NO_BATCH
+                self.state = self._keywords = self.sharded_sums = None
+                self._batch = _NO_BATCH
             error = traceback = None  # They lead back to this frame.
 
     def _update_modules(self, table: StateTable) -> None:
@@ -229,6 +258,23 @@ class Call:
         if table.undo and self.parent is not None:
             outer = self.parent.module_state.table.undo
             outer.update(table.undo | outer)
+
+
+def _check_not_sharded(batch: Argument) -> None:
+    for position in (*batch.gathered, *(position for position, _, _ in batch.sharded())):
+        raise ValueError(
+            f"{batch.plan.structure.caller}: {batch.path(position)} is from fpar.shard, which is "
+            "for weights. Split a batch with fpar.scatter."
+        )
+
+
+def _with_sharded(sharded: ShardedArguments, work: Callable[[Lane], T], lane: Lane) -> T:
+    """Do the lane's work while it can fetch sharded tensors, and then serve the other lanes."""
+    lane.shards = shards = sharded.lanes[lane.index]
+    shards.is_running = True
+    result = work(lane)
+    shards.finish()
+    return result
 
 
 def _named(backend: Backend, axis_name: Hashable) -> Grid:

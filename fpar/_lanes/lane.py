@@ -14,9 +14,12 @@ from fpar._comm.communicator import BackendCommunicator, Communicator, SingleLan
 from fpar._devices.grid import Axes, Grid
 from fpar._devices.streams import Place, current
 from fpar._lanes.lock import AWAY, FREE, HOLDING, LockStatuses, acquire, wait_for_holder
+from fpar._lanes.sharded import LaneShards
 from fpar._lanes.state.lane_state import LaneState
 from fpar._torch.here import here
+from fpar._torch.lazy import materialized
 from fpar._torch.modules.intercept import recompiling
+from fpar._trees.mapping import map_together
 from fpar._trees.structure import flatten
 from fpar._workers.event import SpinEvent
 
@@ -39,6 +42,7 @@ class Lane:
         callers_event: The event on which the caller waits for the lanes.
         rows_done: How many rows the lane has processed in earlier micro-batches.
         effect_tokens: Tensors that the lane's backward is sure to reach.
+        shards: The lane's access to the call's sharded arguments, if there are any.
         on_ppermute: Called with the tensors that `ppermute` returns here, if it is set.
         leaf_sources: The parameter that each of the lane's leaves stands for, by the leaf's id.
     """
@@ -46,6 +50,7 @@ class Lane:
     communicators: Communicators
     callers_event: SpinEvent
     rows_done = 0
+    shards: LaneShards | None = None
     on_ppermute: Callable[[list[Tensor]], None] | None = None
     leaf_sources = _NO_LEAVES
     _leaves: list[Tensor] | None = None
@@ -103,6 +108,9 @@ class Lane:
         try:
             with recompiling():
                 result = fn(*args)
+            if self.shards is not None:  # A lazy tensor cannot outlive the function.
+                copy = lambda tensors: list(map(materialized, tensors))
+                result = map_together(copy, result, self.call.backend.caller)
             if statuses[self.index] == HOLDING:
                 # The result may include a shared container that the next lane will refill.
                 leaves, _, structure = flatten(result, self.call.backend.caller, "output")
@@ -138,7 +146,7 @@ class Lane:
     def finish(self) -> None:
         """Release the lane's tensors, because an autograd graph may keep the lane alive."""
         self.effect_tokens, self.leaf_sources, self._leaves = [], _NO_LEAVES, None
-        self.on_ppermute = None
+        self.on_ppermute = self.shards = None
         if self._module_state is not None:
             del self._module_state
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from fpar._comm.backend import Backend
 from fpar._lanes.state.table import StateTable
+from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
 from fpar._torch import transforms
+from fpar._trees.mapping import tree_leaves
 
 
 class SharedTensors:
@@ -33,6 +35,25 @@ class SharedTensors:
                     f"{structure.caller}: fn modified {structure.path(position)} in place, but the "
                     "lanes share it. Clone it first, or give each lane its own with fpar.replicate."
                 )
+
+
+class GatheredTensors:
+    """The whole tensors that were made of some sharded ones, to which a write would be lost."""
+
+    def __init__(self, argument: Argument, position: int) -> None:
+        self._name = (
+            f"{argument.plan.structure.caller}: fn modified a tensor of {argument.path(position)}"
+        )
+        self._tensors = tree_leaves(argument.leaves[position])
+        self._versions = transforms.versions(self._tensors)
+
+    def check_unchanged(self, state: StateTable | None) -> None:
+        if transforms.versions(self._tensors) != self._versions:
+            raise RuntimeError(
+                f"{self._name} in place, but it is sharded, so the function has only a temporary "
+                "copy of it. Clone it first, or leave it out of fpar.shard if it is state that the "
+                "function updates."
+            )
 
 
 def shared_tensors(delivery: Delivery, backend: Backend) -> Iterator[SharedTensors]:

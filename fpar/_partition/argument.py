@@ -31,9 +31,12 @@ class Argument:
             their device share them, and must not write to them.
         fields: The tree is a call's positional arguments, so it is never a list of batch data.
         squeeze: Each lane gets one row, without the batch dimension.
+
+    Attributes:
+        gathered: By position, the old layout of Shards that are temporary copies of sharded ones.
     """
 
-    __slots__ = ("fields", "leaves", "plan", "squeeze")
+    __slots__ = ("fields", "gathered", "leaves", "plan", "squeeze")
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class Argument:
     ) -> None:
         self.leaves, self.plan = _plans.get(tree, dims, caller, name, copy, fields)
         self.fields, self.squeeze = fields, squeeze
+        self.gathered: dict[int, Layout] = {}
 
     def path(self, position: int) -> str:
         return self.plan.structure.path(position)
@@ -56,6 +60,14 @@ class Argument:
         """The position and value of each leaf that is `Shards`."""
         return zip(self.plan.resident, map(self.leaves.__getitem__, self.plan.resident))
 
+    def sharded(self) -> list[tuple[int, Shards[Any], Layout]]:
+        """The position, the value and the layout of each leaf that is from `fpar.shard`."""
+        found = []
+        for position in self.plan.resident:
+            if (layout := layout_of(shards := self.leaves[position])) and layout.storage_axes:
+                found.append((position, shards, layout))
+        return found
+
     def check_resident_on(self, devices: Sequence[torch.device]) -> None:
         """Raise unless all its Shards are on these devices, and split over these axes."""
         for position, path in self.plan.resident.items():
@@ -63,7 +75,7 @@ class Argument:
                 continue
             same_lanes = flat_devices(held) == flat_devices(devices)
             # Entries that are not pieces of anything do not depend on the axes.
-            if same_lanes and type(held) is not Mesh and not _has_pieces(shards):
+            if same_lanes and type(held) is not Mesh and not _has_pieces(shards, stored=True):
                 continue
             remedy = "Shards never move: use the same devices, or gather them first."
             if same_lanes:
@@ -95,5 +107,7 @@ class Argument:
         return Layout(found)
 
 
-def _has_pieces(shards: Shards[Any]) -> bool:
-    return (layout := layout_of(shards)) is not None and layout.has_splits
+def _has_pieces(shards: Shards[Any], stored: bool = False) -> bool:
+    """Whether the lanes' functions see pieces, or with `stored`, whether the lanes hold any."""
+    layout = layout_of(shards)
+    return layout is not None and (layout.has_splits or (stored and bool(layout.storage_axes)))

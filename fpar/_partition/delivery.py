@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -27,6 +27,7 @@ class Delivery:
         partition: How its split leaves are divided, if it has any.
         lanes: For each lane, its entry in the resident leaves.
         generators: Where the call keeps the lanes' generators, if it has other arguments too.
+        opened: For each lane, what it gets in place of its entry of some Shards, by position.
         guard: Make backward raise if the source of a copy has been changed in place.
 
     Attributes:
@@ -44,6 +45,7 @@ class Delivery:
         partition: Partition | None = None,
         lanes: Sequence[int] | None = None,
         generators: SplitGenerators | None = None,
+        opened: Mapping[int, Mapping[int, Any]] | None = None,
         *,
         guard: bool = True,
     ) -> None:
@@ -66,8 +68,11 @@ class Delivery:
         self.trees: dict[int, Any] = {}
         for lane, leaves in self.leaves.items():
             for position in plan.resident:
-                entry = entries(leaves[position])[lanes[lane] if lanes else lane]
-                leaves[position] = moves.to_lane(lane, entry)
+                if opened and position in opened[lane]:
+                    leaves[position] = opened[lane][position]
+                else:
+                    entry = entries(leaves[position])[lanes[lane] if lanes else lane]
+                    leaves[position] = moves.to_lane(lane, entry)
             self.trees[lane] = plan.structure.build(leaves)
 
     def given(self, lane: int) -> Iterator[tuple[Tensor, Tensor | None]]:
@@ -85,7 +90,7 @@ class Delivery:
     def replicas(self, lane: int) -> Iterator[Tensor]:
         """The lane's resident tensors whose layout says that they are replicas."""
         for position, shards in self.argument.shards():
-            if (layout := layout_of(shards)) and not layout.has_splits:
+            if (layout := layout_of(shards)) and not (layout.has_splits or layout.storage_axes):
                 yield from tree_leaves(self.leaves[lane][position])
 
     def _cut(self, positions: list[int], partition: Partition | None) -> list[Sequence[Any]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fpar._comm.moves import LocalMoves, Moves
 from fpar._devices import streams
-from fpar._devices.grid import Grid
+from fpar._devices.grid import Axes, Grid
 from fpar._partition.join import Rules, Weights, join_axis, keep
 from fpar._partition.join_plan import SAME_TREE, is_leaf
 from fpar._partition.options import has_keep, without_keep
@@ -31,11 +31,15 @@ def join(
     rules: Rules,
     device: torch.device,
     weights: Weights | None = None,
+    order: Axes | None = None,
 ) -> Any:
     """One tree on `device` from the lanes' trees. Without `weights`, a mean is unweighted.
 
     With one axis left, the lanes' values are joined as they move. With more, they are first
     brought to `device`, and each slice along the last axis is joined there.
+
+    Args:
+        order: The axes, if they are to count as being in another order. There are then no weights.
     """
     if rules.dims.value == "keep":
         return keep(moves, trees)
@@ -49,7 +53,8 @@ def join(
         values = _add_new_dims(_Leaves(values, moves.caller, name, dims, grid), rules, device)
     rules = rules._replace(dims=dims, new_dim=False)
     weights = weights and functools.cache(weights)
-    for axis in reversed(grid.axes):
+    values = list(map(values.__getitem__, grid.slices(order or grid.axes)[0]))
+    for axis in reversed(order or grid.axes):
         size, bare, joined = grid.sizes[axis], rules.along(grid, axis), []
         local = LocalMoves(moves.caller, [streams.current(device)] * size)
         for start in range(0, len(values), size):

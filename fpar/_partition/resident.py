@@ -26,9 +26,11 @@ def resident_cuts(argument: Argument, lane: int, grid: Grid) -> frozenset[tuple[
     """Return the distinct cuts in one lane's resident leaves, each as its axes and its length."""
     plan, found = argument.plan, _NO_CUTS
     for position, path in plan.resident.items():
-        if (dims := plan.dims[position]) is not None:
-            shards, caller = argument.leaves[position], plan.structure.caller
-            entry, layout = entries(shards)[lane], layout_of(shards) if grid.is_mesh else None
+        layout = layout_of(shards := argument.leaves[position])
+        is_weight = position in argument.gathered or (layout and layout.storage_axes)
+        if (dims := plan.dims[position]) is not None and not is_weight:
+            caller, entry = plan.structure.caller, entries(shards)[lane]
+            layout = layout if grid.is_mesh else None
             found |= _cuts.get(entry, Prefix(plan.option, dims), caller, path, grid, layout, lane)[
                 1
             ]

@@ -9,16 +9,20 @@ import torch
 
 from fpar._comm.backend import Backend, Communicators, Reducer
 from fpar._comm.moves import LocalMoves
+from fpar._comm.pieces import PieceExchange, Store
 from fpar._devices.discovery import CPU, Streams
 from fpar._devices.grid import Grid
 from fpar._devices.streams import CPU_PLACE, Place, current, lane_places
 from fpar._threads.communicator import ThreadCommunicators
+from fpar._threads.pieces import ThreadExchange
 from fpar._threads.reducer import ThreadReducer
 from fpar._torch.random import Seeds
 
 
 class ThreadBackend(LocalMoves, Backend):
     """See `Backend`. It keeps nothing about a call, so calls on the same places may share one."""
+
+    smallest_bucket = 1 << 14
 
     def __init__(self, caller: str, places: Sequence[Place], grid: Grid) -> None:
         super().__init__(caller, places, grid)
@@ -34,6 +38,11 @@ class ThreadBackend(LocalMoves, Backend):
 
     def reducer(self) -> Reducer:
         return ThreadReducer(self._places, current(self.output_device))
+
+    def piece_exchange(
+        self, store: Store, active: Sequence[int], has_gradients: bool
+    ) -> PieceExchange:
+        return ThreadExchange(store, self.places, active, has_gradients)
 
     def finish(self, flags: set[str]) -> set[str]:
         return flags

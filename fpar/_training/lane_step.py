@@ -30,6 +30,8 @@ from fpar._trees.reductions import accumulable
 if TYPE_CHECKING:
     from fpar._torch.compiler.capture import Compiler
 
+_NOTHING = contextlib.nullcontext()
+
 
 class MicroBatch(NamedTuple):
     """The plan for one micro-batch. Without `micro_batch`, a lane's shard is its only one.
@@ -92,13 +94,15 @@ class LaneStep:
             loss, aux = self._forward(lane, fn, leaves, i)
             set_grad_mode(False)
             take_gradients(leaves)  # Drop any that a `.backward()` inside `fn` has left.
-            with autocast_off():
+            with autocast_off(), lane.shards.sending_gradients(leaves) if lane.shards else _NOTHING:
                 if i < len(self.batches) - 1:
                     _accumulate(earlier, loss, batch.scale, leaves)
                 else:
                     self._last_backward(lane, earlier, loss, batch.scale, leaves, reducer)
             self._note(_scaled(loss.detach(), batch), _detached(aux) if self._has_aux else None)
         reducer.add_loss(lane.index, self.loss)
+        if lane.shards:  # The others may have more micro-batches, and cannot meet elsewhere yet.
+            lane.shards.finish()
 
     def _last_backward(
         self,
@@ -115,7 +119,8 @@ class LaneStep:
                 total = total.to(leaf.dtype)
                 leaf.grad = total if total.is_sparse or are_writable([total]) else total.clone()
         replicas, pieces = leaves[: self._params.replicas], leaves[self._params.replicas :]
-        reducer.backward(lane.index, loss, scale, replicas, pieces, lane.used_collectives)
+        has_collectives = lane.used_collectives or lane.shards is not None
+        reducer.backward(lane.index, loss, scale, replicas, pieces, has_collectives)
         if pieces:
             self.piece_grads = take_gradients(pieces)
 

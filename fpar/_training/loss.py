@@ -68,11 +68,15 @@ def check_not_bypassed(loss: Tensor, params: Sequence[Any], paths: Iterable[str]
     reached = {id(getattr(node, "variable", None)) for node in nodes_behind([loss])}
     for leaf, path in zip(params, paths):
         if isinstance(leaf, Tensor) and id(leaf) in reached:
-            raise ValueError(
-                f"{CALLER}: fn does not use its params, but gets {path} from a Module or a "
-                "closure, so every gradient would be zero. Call the model as "
-                "torch.func.functional_call(model, params, x)."
-            )
+            raise bypassed(path)
+
+
+def bypassed(what: str) -> ValueError:
+    return ValueError(
+        f"{CALLER}: fn does not use its params, but gets {what} from a Module or a closure, so "
+        "every gradient would be zero. Call the model as "
+        "torch.func.functional_call(model, params, x)."
+    )
 
 
 def _describe(value: Any) -> str:

@@ -14,7 +14,8 @@ from fpar._comm.moves import Moves
 from fpar._devices import streams
 from fpar._devices.transfer import move
 from fpar._partition.delivery import Delivery
-from fpar._shards import layout_of, make_shards
+from fpar._sharding.unshard import reshard
+from fpar._shards import Shards, layout_of, make_shards
 from fpar._training.loss import check_differentiable
 from fpar._training.resident import PieceGroup, Pieces, ResidentPlan, open_entries
 
@@ -87,13 +88,15 @@ class Parameters:
         summed: list[Tensor | None],
         pieces: Mapping[int, Sequence[Tensor | None]],
         moves: Moves,
+        sharded: Mapping[int, Shards[Any]],
     ) -> Any:
         """The tree of gradients, with each where its parameter is.
 
         Args:
             summed: The replicas' gradients, on the output device.
-            pieces: Each lane's gradients of its pieces. If there are any, no lane is idle.
+            pieces: Each lane's gradients of its pieces. Unless all are None, no lane is idle.
             moves: For all lanes, including any that were idle.
+            sharded: The gradients of the Shards from `fpar.shard`, by position.
         """
         argument, plan = self._argument, self._argument.plan
         leaves: list[Any] = [None] * len(argument.leaves)
@@ -102,11 +105,15 @@ class Parameters:
         params = list(map(argument.leaves.__getitem__, plan.tensors))
         for device in set(map(_device_of, params)) - {moves.output_device}:
             _move_gradients(leaves, plan.tensors, params, device)
-        if plan.resident:
+        if len(plan.resident) > len(sharded):
             trees = self._resident_gradients(summed[len(plan.tensors) :], pieces, moves)
             for k, (position, shards) in enumerate(argument.shards()):
                 values = {lane: own[k] for lane, own in trees.items()}
                 leaves[position] = make_shards(values, shards.devices, layout_of(shards))
+        for position, shards in sharded.items():
+            leaves[position] = shards
+        for position, layout in argument.gathered.items():
+            leaves[position] = reshard(leaves[position], layout)
         return plan.structure.build(leaves)
 
     def _resident_gradients(
@@ -119,8 +126,8 @@ class Parameters:
         present = {k: grad for k, grad in enumerate(summed) if grad is not None}
         trees, first = {}, min(self._leaves)
         for lane, copies in moves.broadcast(list(present.values()), copy=True).items():
-            # Lanes are numbered anew if some are idle. There are then no pieces, so any will do.
-            like = lane if self.has_pieces else first
+            # Lanes are numbered anew if some are idle. They then all have the same plan.
+            like = lane if self._leaves.keys() == moves.places.keys() else first
             positions = self._positions[like][len(self._argument.plan.tensors) :]
             leaves: list[Any] = [None] * len(self._leaves[like])
             own = enumerate(pieces.get(lane, ()), len(summed))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fpar._devices.grid import Axes
+from fpar._devices.grid import Axes, Grid
 from fpar._layout import Layout
-from fpar._mesh import Mesh
+from fpar._mesh import grid_of
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
 from fpar._shards import entries, layout_of
@@ -55,8 +55,8 @@ def find_pieces(params: Argument) -> Pieces:
     """Return the resident tensors whose layout says that the lanes hold pieces of them."""
     found: Pieces = frozenset()
     for position, shards in params.shards():
-        if (layout := layout_of(shards)) and layout.has_splits:
-            options = params.plan.resident[position], type(shards.devices) is Mesh, depth() > 0
+        if (layout := layout_of(shards)) and (layout.has_splits or layout.storage_axes):
+            options = params.plan.resident[position], grid_of(shards.devices), depth() > 0
             found |= _pieces.get(entries(shards), _NO_PREFIX, layout, *options)[1]
     return found
 
@@ -73,14 +73,15 @@ def open_entries(
 
 
 def _find_pieces(
-    values: dict[int, Any], _: Prefix, layout: Layout, name: str, on_mesh: bool, transformed: bool
+    values: dict[int, Any], _: Prefix, layout: Layout, name: str, grid: Grid, transformed: bool
 ) -> tuple[list[Any], Pieces]:
-    axes = lambda leaf: tuple(split.axis for split in leaf.splits)
+    # The gradient of a sharded tensor is summed elsewhere, so no axis is left to sum it along here.
+    axes = lambda leaf: grid.axes if leaf.storage else leaf.axes
     found = {f"{path}[": leaf for path, leaf in layout.leaves.items() if leaf.is_items}
     for path, leaf in layout.describe(values).items():
-        if leaf and leaf.splits and not leaf.is_items:
+        if leaf and leaf.axes and not leaf.is_items:
             found[path] = leaf
-        elif not leaf and on_mesh and (stale := layout.leaves.get(path)) and stale.splits:
+        elif not leaf and grid.is_mesh and (stale := layout.leaves.get(path)) and stale.splits:
             if not (transformed and any(map(is_batched, tree_leaves(values)))):
                 raise ValueError(
                     f"{CALLER}: {name}{path} was split over the mesh, but it no longer has the "

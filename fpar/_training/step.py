@@ -31,12 +31,16 @@ from fpar._partition.partition import Role
 from fpar._partition.resident import batch_dims
 from fpar._partition.sizes import Sizes, plan_partition
 from fpar._partition.weights import normalized_weights, weigh
+from fpar._sharding.unshard import unshard
+from fpar._shards import Shards
 from fpar._spans import span
+from fpar._torch.lazy import LazyTensor
 from fpar._training.lane_step import LaneStep, MicroBatch, fresh_leaves
 from fpar._training.loss import CALLER, check_not_bypassed, require_same_loss, warn_of_same_loss
 from fpar._training.parameters import Parameters
 from fpar._training.replicas import ReplicaCheck
 from fpar._training.resident import Pieces, find_pieces
+from fpar._training.sharded import check_pieces_are_used, sharded_gradients, sum_over_other_axes
 from fpar._trees.rows import balanced
 from fpar._trees.structure import Prefix
 
@@ -73,11 +77,18 @@ class Step:
                 arguments.append(Argument(rest, CALLER, "rest"))
             if keywords := Argument(kwargs, CALLER, "kwargs") if kwargs else None:
                 arguments.append(keywords)
+            if not detached:
+                unshard(arguments)
             pieces = find_pieces(arguments[0])
             options = self._common_options(detached, pieces)
             everyone = open_backend(CALLER, self.devices, self.streams, arguments, options)
             check_axes(self.aux_rules.dims, everyone.grid, CALLER)
-        with everyone, Call(everyone, arguments, batch, self.sizes, Role.INPUTS, keywords) as call:
+        with (
+            everyone,
+            Call(
+                everyone, arguments, batch, self.sizes, Role.INPUTS, keywords, has_gradients=True
+            ) as call,
+        ):
             schedule, shards = self._schedule(call)
             parameters, steps = Parameters(call.deliveries[0], pieces), {}
             for i, args in call.args.items():
@@ -92,10 +103,22 @@ class Step:
                 if self.has_aux:
                     value = value, self._join_aux(call, aux, schedule)
                 piece_grads = {i: step.piece_grads for i, step in steps.items()}
-                grads = parameters.gradients(grads, piece_grads, everyone)
+                sharded = self._sharded_gradients(call, everyone, steps, parameters.replicas > 0)
+                grads = parameters.gradients(grads, piece_grads, everyone, sharded)
             if _CHECK_REPLICAS in call.flags:
                 self.replica_check.run(call.backend, arguments[0], parameters)
             return grads, value
+
+    def _sharded_gradients(
+        self, call: Call, everyone: Backend, steps: dict[int, LaneStep], has_others: bool
+    ) -> dict[int, Shards[Any]]:
+        params, sums = call.arguments[0], call.sharded_sums
+        if sums is None or not params.sharded():
+            return {}
+        sum_over_other_axes(everyone, params, sums)
+        if not (has_others or any(sums.values())):
+            check_pieces_are_used(steps[min(steps)].last_loss)
+        return sharded_gradients(everyone, params, sums, self.materialize)
 
     def _common_options(self, detached: bool, pieces: Pieces) -> dict[str, object]:
         """The options that decide what is sent in a job, on which all processes must agree."""
@@ -148,7 +171,8 @@ class Step:
         self, call: Call, params: Parameters, steps: dict[int, LaneStep], reducer: Reducer | None
     ) -> dict[int, Any]:
         """Run forward and backward in every lane, and return each lane's aux."""
-        leaves, compiler = {}, compiler_for_call(self.compile and reducer is not None)
+        can_compile = reducer is not None and call.sharded is None
+        leaves, compiler = {}, compiler_for_call(self.compile and can_compile)
         # The leaves are not made in the lanes, where every small op would hand over the GIL.
         for i, place in call.backend.places.items() if reducer else ():
             with streams.on(place):
@@ -279,5 +303,8 @@ def _reduce_kept(
 def _materialized(
     grads: Sequence[Tensor | None], params: list[Tensor], device: torch.device | None
 ) -> list[Tensor | None]:
-    """The gradients, with zeros for those that are None."""
-    return [torch.zeros_like(p, device=device) if g is None else g for g, p in zip(grads, params)]
+    """The gradients, with zeros for those that are None, unless they are sharded."""
+    return [
+        torch.zeros_like(p, device=device) if g is None and type(p) is not LazyTensor else g
+        for g, p in zip(grads, params)
+    ]

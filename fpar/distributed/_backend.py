@@ -13,6 +13,7 @@ from typing_extensions import Self
 
 from fpar._comm.backend import Backend, Communicators, Reducer
 from fpar._comm.moves import Parts
+from fpar._comm.pieces import PieceExchange, Store
 from fpar._comm.primitives import Collective
 from fpar._comm.signature import Signature
 from fpar._devices import streams
@@ -38,6 +39,7 @@ from fpar.distributed._devices import ProcessDevices
 from fpar.distributed._engine import ProcessEngine
 from fpar.distributed._groups import slice_groups
 from fpar.distributed._handshake import Channel
+from fpar.distributed._pieces import ProcessExchange
 from fpar.distributed._reducer import BucketReducer
 from fpar.distributed._transport import Transport
 
@@ -82,6 +84,7 @@ class ProcessBackend(Backend):
     """See `Backend`. A process that has no lane here is an idle rank: see `Transport`."""
 
     is_distributed = True
+    smallest_bucket = 1 << 20  # Each bucket costs a handshake and a transfer.
 
     def __init__(
         self, call: CallState, devices: ProcessDevices, grid: Grid, chosen: Streams | None
@@ -169,7 +172,7 @@ class ProcessBackend(Backend):
     def subset(self, lanes: Sequence[int], grid: Grid) -> Backend:
         devices = self._processes.subset(lanes)
         for argument in self._call.arguments:
-            if argument.plan.resident:
+            if len(argument.plan.resident) > len(argument.sharded()):
                 self._send_to_idle_ranks(argument, lanes[0], devices.rank not in devices.ranks)
         chosen = self._chosen and [self._chosen[i] for i in lanes]
         return ProcessBackend(self._call, devices, grid, chosen)
@@ -182,6 +185,18 @@ class ProcessBackend(Backend):
     def reducer(self) -> Reducer:
         op = self._op(moves.Reduce, "summing the gradients")
         return BucketReducer(self, self._call, self._transport, op)
+
+    def piece_exchange(
+        self, store: Store, active: Sequence[int], has_gradients: bool
+    ) -> PieceExchange:
+        transport, lanes = self._transport, self.grid.slice_of(self._lane, (store.axis,))
+        # The lanes that run may be fewer than those that hold pieces, and have other groups.
+        self._call.more_slices = slice_groups(
+            self.grid, self._processes.ranks, transport.connection.size
+        )
+        contributes = self._lane in active and not transport.is_idle
+        connect = lambda: transport.for_slice(lanes)
+        return ProcessExchange(store, connect, self._lane, self._place, contributes)
 
     def finish(self, flags: set[str]) -> set[str]:
         return self._call.finish_lanes(flags)
@@ -198,7 +213,11 @@ class ProcessBackend(Backend):
 
     def _send_to_idle_ranks(self, argument: Argument, first: int, is_idle: bool) -> None:
         """Give the processes with no rows the resident entries of the lane that they repeat."""
-        own = [shards[self._lane] for _, shards in argument.shards()]
+        sharded = {
+            position for position, _, _ in argument.sharded()
+        }  # Each keeps its own of these.
+        lent = [pair for pair in argument.shards() if pair[0] not in sharded]
+        own = [shards[self._lane] for _, shards in lent]
         encoded = self._lane == first and Encoder()(own)
         data = self._transport.all_gather_json(Signature("lending rows"), encoded)[first]
         tensors = self.to_lane(self._lane, Tensors(own, self.caller).tensors)
@@ -209,7 +228,7 @@ class ProcessBackend(Backend):
         if is_idle:
             decoded = Decoder(f"{self.caller}: {argument.plan.structure.name}")(data, own)
             trees = Tensors(decoded, self.caller).replace(tensors)
-            for (position, shards), tree in zip(list(argument.shards()), trees):
+            for (position, shards), tree in zip(lent, trees):
                 values = {**entries(shards), first: tree}
                 argument.leaves[position] = make_shards(values, shards.devices, layout_of(shards))
 

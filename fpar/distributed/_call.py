@@ -30,6 +30,7 @@ class CallState:
         from_first_process: The arguments' values may differ, and those of process 0 count.
         runs_lanes: Whether the call runs a user's function, rather than only moving tensors.
         has_slices: Whether its lanes may have collectives in which only some processes take part.
+        more_slices: The groups that it needs besides those of the lanes that run.
         report: JSON that is sent when the lanes finish, so that it needs no message of its own.
         reports: After that, every process's report.
     """
@@ -48,6 +49,7 @@ class CallState:
         self.tokens, self.boundary = EffectTokens(), Boundary(caller)
         self.move_numbers = itertools.count(1)
         self.runs_lanes = self.has_slices = False
+        self.more_slices: Sequence[Ranks] = ()
         self.report: dict[str, Any] = {}
         self.reports: list[dict[str, Any]] = []
         self._entered, self._reservation = 0, contextlib.ExitStack()
@@ -84,6 +86,7 @@ class CallState:
         `seeds` is as in `Backend.communicators`.
         """
         channel, connection = self.channel, self.channel.connection
+        slices = list(dict.fromkeys([*slices, *self.more_slices]))
         if slices:
             connection.prepare_for_groups()
         for argument in self.arguments if seeds else ():
@@ -92,7 +95,9 @@ class CallState:
                 self.expect(f"the state of {argument.path(position)}", state)
         if slices or seeds:  # A group can be made, or told of an error, only if all have it.
             first, *_ = channel.all_gather(Signature("starting the lanes"), seeds and seeds.base())
-            channel.status.open += connection.own_groups(slices)
+            channel.status.open = list(
+                dict.fromkeys(channel.status.open + connection.own_groups(slices))
+            )
             if seeds:
                 seeds.replace_base(first)
         self.has_slices, channel.status.in_lanes = bool(slices), True

@@ -14,7 +14,6 @@ from fpar._spans import span
 from fpar._torch.linear import Columns
 from fpar.distributed._codec import OWN, Decoder, Encoder
 from fpar.distributed._engine import EffectTokens, ProcessEngine
-from fpar.distributed._groups import members
 from fpar.distributed._transport import Transport
 
 T = TypeVar("T")
@@ -29,13 +28,7 @@ class ProcessCommunicators:
         self._transport, self._tokens = transport, tokens
 
     def for_slice(self, lane: int, grid: Grid, lanes: Sequence[int]) -> BackendCommunicator:
-        channel, ranks = self._transport.channel, self._transport.ranks
-        if len(lanes) < len(ranks):
-            connection = channel.connection
-            (group,) = connection.own_groups([members(lanes, ranks, connection.size)])
-            channel = channel.for_group(group)
-        transport = Transport(channel, list(map(ranks.__getitem__, lanes)))
-        return ProcessCommunicator(transport, self._tokens, grid, lanes)
+        return ProcessCommunicator(self._transport.for_slice(lanes), self._tokens, grid, lanes)
 
     def leave(self, lane: int, error: BaseException | None) -> None:
         pass  # The other processes learn how the lane ended when the back end finishes or exits.

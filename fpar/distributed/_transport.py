@@ -17,6 +17,7 @@ from fpar._devices.sums import add
 from fpar._trees.specs import TensorSpec
 from fpar.distributed import _messages as messages
 from fpar.distributed._connection import as_tensor
+from fpar.distributed._groups import members
 from fpar.distributed._handshake import Channel
 from fpar.distributed._messages import Message, Spec
 
@@ -39,16 +40,25 @@ class Transport:
     def __init__(self, channel: Channel, ranks: Sequence[int]) -> None:
         self.channel, self.connection, self.ranks = channel, channel.connection, ranks
         self._group = group = channel.group
-        self._members = list(map(group.ranks.index, ranks))  # Each lane's position in the group.
+        self.members = list(map(group.ranks.index, ranks))  # Each lane's position in the group.
+        self.member = group.ranks.index(self.connection.rank)
         lanes = {rank: lane for lane, rank in enumerate(ranks)}
         self.lane_of = [lanes.get(rank, 0) for rank in group.ranks]
         self.lane = lanes.get(self.connection.rank, 0)
         self.is_idle = self.connection.rank not in lanes
 
+    def for_slice(self, lanes: Sequence[int]) -> Transport:
+        """The transport of some of the lanes, whose group must exist already."""
+        channel, connection = self.channel, self.connection
+        if len(lanes) < len(self.ranks):
+            (group,) = connection.own_groups([members(lanes, self.ranks, connection.size)])
+            channel = channel.for_group(group)
+        return Transport(channel, list(map(self.ranks.__getitem__, lanes)))
+
     def all_gather_json(self, signature: Signature, value: Any) -> list[Any]:
         """Every lane's JSON value."""
         values = self.channel.all_gather(signature, value)
-        return list(map(values.__getitem__, self._members))
+        return list(map(values.__getitem__, self.members))
 
     def maximum(self, signature: Signature, values: Sequence[int]) -> list[int]:
         """The largest of all processes' values, position by position."""
@@ -71,7 +81,7 @@ class Transport:
         notes = self.channel.all_to_all(signature, [[bits, m and m.specs] for m in sent])
         specs = [note[1] for note in notes]
         arrived = self._transfer(sent, [spec or [] for spec in specs])
-        columns = [[tensor.clone() for tensor in arrived[member]] for member in self._members]
+        columns = [[tensor.clone() for tensor in arrived[member]] for member in self.members]
         return columns, _in_any_process([note[0] for note in notes])
 
     def all_reduce(
@@ -84,7 +94,7 @@ class Transport:
         notes = self.channel.all_gather(
             signature, [_bits(flags), message.specs, self._inline(message)]
         )
-        _, specs, inline = zip(*(notes[member] for member in self._members))
+        _, specs, inline = zip(*(notes[member] for member in self.members))
         if None in inline:
             sums = self._sum(tensors, message, specs)
         else:
@@ -125,14 +135,14 @@ class Transport:
             if sums:
                 message = Message([tensors[i] for i in rest])
             expected: list[list[Spec]] = [[] for _ in self.lane_of]
-            for member, own in zip(self._members, specs):
+            for member, own in zip(self.members, specs):
                 expected[member] = [own[i] for i in rest]
             sent = [None if self.is_idle else message] * len(expected)
-            me = self._group.ranks.index(self.connection.rank)  # It needs no copy of its own terms.
+            me = self.member  # It needs no copy of its own terms.
             sent[me], expected[me] = None, []
             arrived = self._transfer(sent, expected)
             arrived[me] = (tensors[i].to(self.connection.device) for i in rest)
-        sums.update(zip(rest, map(add_up, zip(*map(arrived.__getitem__, self._members)))))
+        sums.update(zip(rest, map(add_up, zip(*map(arrived.__getitem__, self.members)))))
         return [sums[i] for i in range(len(tensors))]
 
     def _large(self, tensors: list[Tensor], specs: Sequence[list[Spec]]) -> list[list[int]]:

@@ -17,8 +17,17 @@ LAYERS = [
     ["_lanes"],
     ["_threads", "distributed"],
     ["_backends"],
-    ["_collectives"],
-    ["_moves", "_maps", "_prefetch", "_functional", "_training", "testing", "_testing"],
+    ["_collectives", "_sharding"],
+    [
+        "_moves",
+        "_maps",
+        "_prefetch",
+        "_functional",
+        "_training",
+        "_checkpoint",
+        "testing",
+        "_testing",
+    ],
     ["__init__"],
 ]
 # What the order would allow, but is forbidden all the same.

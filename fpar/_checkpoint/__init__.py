@@ -1,0 +1,1 @@
+"""`fpar.save` and `fpar.load`, on the files of `torch.distributed.checkpoint`."""

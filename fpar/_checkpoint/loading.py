@@ -1,0 +1,174 @@
+"""Fill a tree from a checkpoint. Nothing is changed until all of it has been checked and read."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable
+from pathlib import Path as FilePath
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+
+from fpar._checkpoint import files
+from fpar._checkpoint.contents import Blocks, Builder, Contents, Path, is_stateful, key_of
+from fpar._checkpoint.job import Job
+from fpar._checkpoint.optimizers import OptimizerState
+from fpar._shards import Shards
+from fpar._trees.containers import open_container
+
+# Given a path, a shape and a dtype, it returns room for a stored tensor, or None for the default.
+_NewTensor = Callable[[Path, torch.Size, torch.dtype], Blocks | None]
+
+
+def load_tree(job: Job, folder: FilePath, into: Any) -> Any:
+    stored, contents = files.Stored(folder), Contents("load", job.process)
+    build = contents.add(into)
+    objects = _add_objects(contents, stored)
+    keys = _match(contents, stored)
+    _check_nothing_is_left(job, contents, stored, keys)
+    staged, read = stored.read(contents.tensors, [key for own in keys.values() for key in own])
+    values = {path: _nested(path, own, stored, read) for path, own in keys.items()}
+    states = {path: own.state(values) for path, own in objects.items()}
+    job.share(None)  # Every process has now read its share.
+
+    # An object of the user's may refuse its state, so those go first and can be undone.
+    custom = [path for path, own in objects.items() if own.is_custom]
+    is_custom = lambda path: any(path[: len(start)] == start for start in custom)
+    files.fill({path: x for path, x in contents.tensors.items() if is_custom(path)}, staged)
+    with contextlib.ExitStack() as undo:
+        for path in custom:
+            own = objects[path].value
+            undo.callback(own.load_state_dict, copy.deepcopy(own.state_dict()))
+            own.load_state_dict(states.pop(path))
+        undo.pop_all()
+    files.fill({path: x for path, x in contents.tensors.items() if not is_custom(path)}, staged)
+    for path, state in states.items():
+        objects[path].value.load_state_dict(state)
+    return build(values)
+
+
+class _Object:
+    """An object with a `state_dict`, and how to make the state that it will be given."""
+
+    def __init__(self, value: Any, path: Path, contents: Contents, stored: files.Stored) -> None:
+        self.value, self.is_custom = value, not isinstance(value, nn.Module | torch.optim.Optimizer)
+        self._convert: Callable[[Any], Any] = lambda state: state
+        if isinstance(value, nn.Module):
+            template = value.state_dict(keep_vars=True)
+            # The dict itself is used again, because it carries the versions of the submodules.
+            self._convert = lambda state: template.update(state) or template
+        elif isinstance(value, torch.optim.Optimizer):
+            optimizer = OptimizerState(value, path, contents)
+            new = lambda at, *form: optimizer.new_tensor(at[len(path) :], *form)
+            template, self._convert = _template(stored, path, None, new), optimizer.from_store
+        else:
+            template = _template(stored, path, value.state_dict(), lambda *_: None)
+        self._build: Builder = contents.add(template, path)
+
+    def state(self, values: dict[Path, Any]) -> Any:
+        return self._convert(self._build(values))
+
+
+def _add_objects(contents: Contents, stored: files.Stored) -> dict[Path, _Object]:
+    """List the objects' states. Optimizers come last, because they refer to the others' tensors."""
+    objects = {}
+    while contents.objects:
+        is_optimizer = lambda path: isinstance(contents.objects[path], torch.optim.Optimizer)
+        path = min(contents.objects, key=is_optimizer)
+        objects[path] = _Object(contents.objects.pop(path), path, contents, stored)
+    return objects
+
+
+def _template(stored: files.Stored, path: Path, current: Any, new: _NewTensor) -> Any:
+    """Return room for the stored state of an object, which may have more than its `current` one."""
+    if type(current) is Shards or is_stateful(current):
+        return current
+    if isinstance(entry := stored.entries.get(key_of(path)), dcp.TensorStorageMetadata):
+        shape, dtype = entry.size, entry.properties.dtype
+        device = current.device if isinstance(current, Tensor) else "cpu"
+        return new(path, shape, dtype) or torch.empty(shape, dtype=dtype, device=device)
+    opened = open_container(current)
+    ours = dict(zip(opened[0].keys, opened[1])) if opened else {}
+    child = lambda key, is_list: _template(
+        stored, (*path, key if is_list else str(key)), ours.get(key), new
+    )
+    if path in stored.containers:
+        kind, keys = stored.containers[path]
+        if kind == "dict":
+            return {key: child(key, False) for key in keys}
+        return (list if kind == "list" else tuple)(child(key, True) for key in keys)
+    if opened and entry is None:
+        return opened[0].build([child(key, isinstance(opened[0].keys, range)) for key in ours])
+    return None  # This is a plain value.
+
+
+def _match(contents: Contents, stored: files.Stored) -> dict[Path, list[str]]:
+    """Check each leaf against the checkpoint, and return the keys of each plain subtree."""
+    for path, (block, *_) in contents.tensors.items():
+        entry, ours = stored.entries.get(key_of(path)), (block.tensor.dtype, block.shape)
+        if not isinstance(entry, dcp.TensorStorageMetadata):
+            raise _missing(stored, path, "a tensor")
+        if (theirs := (entry.properties.dtype, tuple(entry.size))) != ours:
+            raise ValueError(
+                f"load: {key_of(path)} is {ours[0]} of shape {ours[1]}, but in {stored.folder} it "
+                f"is {theirs[0]} of shape {theirs[1]}. Load it into a tensor like the saved one."
+            )
+    keys = {}
+    for path in contents.values:
+        name, start = key_of(path), key_of((*path, ""))
+        keys[path] = (
+            [name] if name in stored.entries else [x for x in stored.entries if x.startswith(start)]
+        )
+        kinds = {type(stored.entries[key]) for key in keys[path]}
+        if kinds != {dcp.BytesStorageMetadata}:
+            raise _missing(stored, path, "a plain value")
+    return keys
+
+
+def _missing(stored: files.Stored, path: Path, kind: str) -> ValueError:
+    return ValueError(
+        f"load: {key_of(path)} is {kind} here, but the checkpoint at {stored.folder} does not have "
+        f"{kind} under that name. Pass a tree like the one that was saved."
+    )
+
+
+def _check_nothing_is_left(
+    job: Job, contents: Contents, stored: files.Stored, keys: dict[Path, list[str]]
+) -> None:
+    """Raise if the checkpoint has more than the tree, apart from whole entries at its top."""
+    used = {*map(key_of, contents.tensors), *(key for own in keys.values() for key in own)}
+    tops = {str(path[0]) for path in (*contents.tensors, *contents.values) if path}
+    left = [
+        key
+        for key, path in stored.paths.items()
+        if key not in used
+        and (
+            not path
+            or str(path[0]) in tops
+            or (len(path) == 1 and isinstance(stored.entries[key], dcp.TensorStorageMetadata))
+        )
+    ]
+    # The items of a scattered list are in different processes.
+    if unused := set(left).intersection(*job.share(left)):
+        raise ValueError(
+            f"load: the checkpoint at {stored.folder} has {min(unused)}, but the tree has no such "
+            "leaf. Pass a tree like the one that was saved. Only whole entries at its top, such as "
+            "an optimizer, may be left out."
+        )
+
+
+def _nested(path: Path, keys: list[str], stored: files.Stored, read: dict[str, Any]) -> Any:
+    """Return a plain subtree, which may have been stored as one value for each entry of a dict."""
+    if keys == [key_of(path)]:
+        return read[keys[0]]
+    tree: dict[Any, Any] = {}
+    for key in keys:
+        *parents, last = stored.paths[key][len(path) :]
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = read[key]
+    return tree

@@ -1,0 +1,1 @@
+"""`fpar.shard`, and the whole tensors that are made of its pieces."""
