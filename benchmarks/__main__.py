@@ -1,4 +1,4 @@
-"""Time fpar against plain torch, torch.func, DDP and JAX.
+"""Time fpar against plain torch, torch.func, DDP, FSDP2 and JAX.
 
     python -m benchmarks                 everything
     python -m benchmarks -s training -w cnn -c plain,fpar,gradient,limit -g default

@@ -121,6 +121,11 @@ SECTIONS = {
             "fpar": entry("tensor_parallel.mesh", gloo=True),
         },
     ),
+    "sharded": Section(
+        "Sharded step with AdamW on Gloo processes",
+        ("transformer", "distilgpt2"),
+        {"fsdp2": entry("sharded.fsdp2", gloo=True), "fpar": entry("sharded.shard", gloo=True)},
+    ),
     "one-lane": Section(
         "Training step on one accelerator",
         ("cnn", "transformer"),

@@ -73,6 +73,8 @@ TARGETS = [
     Target(
         "Time over parallelize_module's", "tensor-parallel", "fpar", "parallelize_module", most=1
     ),
+    Target("Sharded step's time over FSDP2's", "sharded", "fpar", "fsdp2", most=1),
+    Target("Sharded peak memory over FSDP2's", "sharded", "fpar", "fsdp2", most=1.1, of="peak"),
     Target(
         "One accelerator lane's time over plain torch's", "one-lane", "fpar", "plain", most=1.02
     ),

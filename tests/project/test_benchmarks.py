@@ -67,3 +67,20 @@ def test_a_partial_run_reports_its_targets_and_keeps_earlier_results(tmp_path):
     assert "| Tiny step's speed against torch.func | ≥ 1 | tiny-mlp " in report
     saved = [record["contender"] for record in json.loads(path.read_text())]
     assert saved == ["jax", "torch.func", "fpar", "data_parallel"]
+
+
+# FSDP2 weights every process equally, so the batch must divide evenly over the cores.
+ON_TWO_CORES = """
+import os, runpy
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+runpy.run_module("benchmarks", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs os.sched_setaffinity")
+def test_the_sharded_step_agrees_with_fsdp2_and_reports_time_and_memory(tmp_path):
+    selection = ["-s", "sharded", "-w", "transformer", "-g", "default", "-r", "1"]
+    report = python("-c", ON_TWO_CORES, *selection, "--results", tmp_path / "results.json")
+    assert "| Sharded step's time over FSDP2's | ≤ 1 | transformer " in report
+    assert "| Sharded peak memory over FSDP2's | ≤ 1.1 | transformer " in report
