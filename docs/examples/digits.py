@@ -50,8 +50,7 @@ def draw_batch():
 def train_step(grad_and_value):
     start = time.perf_counter()
     grads, value = grad_and_value(params, draw_batch())
-    for name, param in params.items():
-        param.grad = grads[name]
+    fpar.set_grads(params, grads)
     optimizer.step()
     return value.item(), time.perf_counter() - start
 
