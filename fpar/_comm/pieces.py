@@ -80,8 +80,12 @@ class PieceExchange(Protocol):
     def push(self, lane: int, grads: dict[int, Tensor]) -> None:
         """Add each of these whole gradients to its owners' sums. The dict may be emptied."""
 
-    def finish(self, lane: int) -> None:
-        """Serve the other lanes until all of them have finished."""
+    def finish(self, lane: int, order: Sequence[int]) -> bool:
+        """Serve the other lanes until all of them have finished.
+
+        `order` lists the buckets as this lane needed them. The result says whether a later call
+        may fetch ahead in that order, and still keep in step with the other lanes.
+        """
 
     def close(self) -> dict[int, dict[int, Tensor]]:
         """In the caller, end the run, and return the sums by owner and by the tensor's number.

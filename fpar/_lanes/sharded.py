@@ -166,7 +166,8 @@ class ShardedArguments:
 
     def close(self) -> dict[int, dict[str, Tensor]]:
         """End the run, and return the sums of the gradients by owner and by path."""
-        self._plan.orders[self._has_gradients] = self.lanes[min(self.lanes)].order
+        if (order := self.lanes[min(self.lanes)].order_to_repeat) is not None:
+            self._plan.orders[self._has_gradients] = order
         for shards in self.lanes.values():
             shards.close()
         tensors = self._store.tensors
@@ -183,7 +184,7 @@ class LaneShards:
         expected: The order in which an earlier call needed the buckets.
 
     Attributes:
-        order: The order in which this one has needed them so far.
+        order_to_repeat: Once the lane has finished, what the next call should expect.
         is_running: Whether the lane has started and not finished, so that it can fetch.
     """
 
@@ -191,7 +192,8 @@ class LaneShards:
         self, lane: int, exchange: PieceExchange, plan: _BucketPlan, expected: list[int]
     ) -> None:
         self._lane, self._exchange, self._plan, self._expected = lane, exchange, plan, expected
-        self.order: list[int] = []
+        self._order: list[int] = []  # The buckets that this call has needed so far.
+        self.order_to_repeat: list[int] | None = None
         self.is_running = False
         self._count = 0  # How many tensors `open` has seen, which is the next one's number.
         self._numbers: dict[Source, int] = {}
@@ -232,7 +234,8 @@ class LaneShards:
         if self.is_running:
             self.close()
             with without_modes():
-                self._exchange.finish(self._lane)
+                may_repeat = self._exchange.finish(self._lane, self._order)
+            self.order_to_repeat = self._order if may_repeat else []
 
     def close(self) -> None:
         self.is_running, self._next = False, None
@@ -267,7 +270,7 @@ class LaneShards:
     def _fetch(self, bucket: int) -> None:
         plan, exchange = self._plan, self._exchange
         # Ops often go back to a small neighbour, such as a norm's scale, so those stay for a while.
-        latest = plan.buckets[self.order[-1]] if self.order else []
+        latest = plan.buckets[self._order[-1]] if self._order else []
         self._held = {i: self._held[i] for i in latest if self._held[i].nbytes < plan.limit // 2}
         if self._next is None or self._next[0] != bucket:
             self._next = None  # A wrong guess is freed first.
@@ -275,14 +278,14 @@ class LaneShards:
         assert self._next[1] is not None
         self._held.update(zip(plan.buckets[bucket], self._next[1]()))
         self._next = None
-        self.order.append(bucket)
+        self._order.append(bucket)
         if (guess := self._guess_next()) is not None:
             wait = exchange.fetch(self._lane, guess, ahead=True)
             self._next = (guess, wait) if wait else None
 
     def _guess_next(self) -> int | None:
         """Follow the earlier call while this one matches it, and otherwise the tree's order."""
-        count, bucket, expected = len(self.order), self.order[-1], self._expected
+        count, bucket, expected = len(self._order), self._order[-1], self._expected
         if expected[count - 1 : count] == [bucket]:
             return expected[count] if count < len(expected) else None
         following = bucket + (-1 if backward_id() >= 0 else 1)

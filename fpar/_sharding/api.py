@@ -20,7 +20,7 @@ from fpar._shards import Shards, entries, layout_of, make_shards
 from fpar._spans import span
 from fpar._torch import transforms
 from fpar._torch.compiling import eager
-from fpar._torch.memory import can_alias
+from fpar._torch.memory import is_dense
 from fpar._trees.leaves import holds_tensors
 from fpar._trees.rows import balanced
 from fpar._trees.structure import flatten
@@ -84,7 +84,7 @@ def _plan(argument: Argument, grid: Grid, axis: int) -> Layout:
 
 
 def _check_leaf(leaf: Any, path: Any, position: int) -> None:
-    if isinstance(leaf, Tensor) and (leaf.is_meta or not can_alias(leaf)):
+    if isinstance(leaf, Tensor) and (leaf.is_meta or not is_dense(leaf)):
         raise TypeError(
             f"{_CALLER}: {path(position)} is not a dense tensor with values. Shard the weights "
             "before you release the Module's own, and pass any sparse, nested or quantized tensor "
@@ -146,13 +146,14 @@ def _make_pieces(argument: Argument, backend: Backend, layout: Layout) -> dict[i
     trees = {}
     for lane, arrived in backend.scatter(sent).items():
         leaves = argument.leaves.copy()
+        resident = {i: backend.to_lane(lane, shards[lane]) for i, shards in argument.shards()}
         with streams.on(backend.places[lane]):
             for i, piece in zip(plan.shared, arrived):
                 leaves[i] = _finished(piece, leaves[i])
             for i, first in plan.repeats.items():
                 leaves[i] = leaves[first]
-            for i, shards in argument.shards():
-                own, _, structure = flatten(backend.to_lane(lane, shards[lane]), _CALLER, paths[i])
+            for i, entry in resident.items():
+                own, _, structure = flatten(entry, _CALLER, paths[i])
                 leaves[i] = structure.build(_cut_blocks(own, list(structure.paths()), lane, cut))
         trees[lane] = backend.from_lane(lane, plan.structure.build(leaves))
     return trees

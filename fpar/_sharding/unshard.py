@@ -71,7 +71,9 @@ def _whole(shards: Shards[Any], layout: Layout, caller: str, name: str) -> Shard
             return entry
         with autocast_off():
             communicator = lane.communicator_over(tuple(layout.storage_axes))
-            columns = communicator.all_gather(_GATHER, [leaves[i] for i in first.values()])
+            # These views tie each leaf's gradient to this lane's stream, whichever lane gathers.
+            own = [leaves[i].view_as(leaves[i]) for i in first.values()]
+            columns = communicator.all_gather(_GATHER, own)
             wholes = {
                 key: plan.leaves[i].join(x) for (key, i), x in zip(first.items(), zip(*columns))
             }

@@ -74,9 +74,10 @@ class ThreadExchange:
     def push(self, lane: int, grads: dict[int, Tensor]) -> None:
         self._round(grads)
 
-    def finish(self, lane: int) -> None:
+    def finish(self, lane: int, order: Sequence[int]) -> bool:
         while self._has_gradients and self._round(None):
             pass
+        return True  # Lanes do not meet to fetch.
 
     def close(self) -> dict[int, dict[int, Tensor]]:
         for lane, side in self._sides.items():  # An optimizer may be about to change the pieces.

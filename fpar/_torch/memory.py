@@ -30,13 +30,18 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def can_alias(tensor: Tensor) -> bool:
-    """Return whether the tensor is dense, so that a second tensor can share its memory."""
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether the tensor has one element of ordinary memory at each index."""
     return (
         tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or _is_functional(unwrapped(tensor)))
+        and not (tensor.is_nested or tensor.is_quantized)
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     )
+
+
+def can_alias(tensor: Tensor) -> bool:
+    """Return whether a second tensor can share this one's memory."""
+    return is_dense(tensor) and not _is_functional(unwrapped(tensor))
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:

@@ -34,7 +34,7 @@ class _Request(NamedTuple):
 
     wanted: Sequence[int] = ()  # The tensors that it is fetching.
     offered: Sequence[int] = ()  # The tensors whose gradients it is sending.
-    finished: bool = False
+    finished: int | None = None  # Once it has, a hash of the order in which it needed the buckets.
 
 
 class _Transfer:
@@ -87,8 +87,7 @@ class ProcessExchange:
 
     def fetch(self, lane: int, bucket: int, ahead: bool) -> Callable[[], list[Tensor]]:
         numbers = self._buckets[bucket]
-        transfer = self._round(_Request(wanted=numbers), {})
-        assert transfer is not None
+        transfer = self._round(self._handshake(_Request(wanted=numbers)), {})
 
         def wait() -> list[Tensor]:
             with span("wait", _ROUND.action, current_lane()), streams.on(self._place):
@@ -100,25 +99,31 @@ class ProcessExchange:
 
     def push(self, lane: int, grads: dict[int, Tensor]) -> None:
         # A process that repeats another still takes part in the round, to keep in step with it.
-        self._round(_Request(offered=list(grads) if self._contributes else ()), grads)
+        request = _Request(offered=list(grads) if self._contributes else ())
+        self._round(self._handshake(request), grads)
 
-    def finish(self, lane: int) -> None:
-        while self._round(_Request(finished=True), {}):
-            pass
+    def finish(self, lane: int, order: Sequence[int]) -> bool:
+        request = _Request(finished=hash(tuple(order)))
+        requests = self._handshake(request)
+        while None in (orders := {each.finished for each in requests}):
+            self._round(requests, {})
+            requests = self._handshake(request)
         with streams.on(self._place):
             self._add_incoming()
+        return len(orders) == 1
 
     def close(self) -> dict[int, dict[int, Tensor]]:
         self._incoming = None
         return {self._owner: self._sums}
 
-    def _round(self, request: _Request, grads: dict[int, Tensor]) -> _Transfer | None:
-        """Take part in one round, and return its transfer, or None if all lanes have finished."""
+    def _handshake(self, request: _Request) -> list[_Request]:
+        with span("wait", _ROUND.action, current_lane()):
+            return [_Request(*x) for x in self._transport.channel.all_gather(_ROUND, request)]
+
+    def _round(self, requests: list[_Request], grads: dict[int, Tensor]) -> _Transfer:
+        """Start the transfer that these requests ask for."""
         transport = self._transport
         with span("wait", _ROUND.action, current_lane()), streams.on(self._place):
-            requests = [_Request(*x) for x in transport.channel.all_gather(_ROUND, request)]
-            if all(each.finished for each in requests):
-                return None
             # Waiting for the earlier gradients here limits how much memory they take.
             if any(each.offered for each in requests):
                 self._add_incoming()

@@ -66,3 +66,18 @@ def test_generate_matches(model):
     ids, generate = torch.randint(1, 23, (7, 3)), fpar.functional(model, "generate")
     got = fpar.data_parallel(lambda p, x: generate(p, x, max_new_tokens=4), params, ids, CPUS)
     assert_close(got, twin.generate(ids, max_new_tokens=4))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_sharded_step_matches_without_the_modules_own_weights(model, checkpointing):
+    twin, params = retrained(model)
+    if checkpointing:
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)()
+    for param in model.parameters():
+        param.data = torch.empty(0)
+    ids, f = torch.randint(1, 23, (7, 5)), fpar.functional(model)
+    step = fpar.grad_and_value(lambda p, ids: f(p, ids, labels=ids, use_cache=False).loss)
+    grads, value = step(fpar.shard(params, CPUS), ids)
+    (want := twin(ids, labels=ids).loss).backward()
+    assert_close((fpar.gather(grads), value), ({k: p.grad for k, p in params.items()}, want))

@@ -181,3 +181,10 @@ def test_trace_ends_a_moves_time_when_its_device_is_done():
     with fpar.trace():
         host = fpar.gather(fpar.parallel_apply(ones, devices=[A]), "cpu", non_blocking=True)
     assert host.tolist() == [1] * 4
+
+
+def test_pieces_may_be_overwritten_after_a_fetch_that_no_lane_waited_for():
+    pieces = fpar.shard([ones(), ones()], [A, B])
+    with torch.no_grad():
+        fpar.parallel_apply(lambda params: (params[0] + 1).shape, pieces)
+    assert [piece.add_(1).tolist() for piece in fpar.tree_leaves(pieces)] == [[2, 2]] * 4
