@@ -33,6 +33,8 @@ nav:
   - Tour: index.md
   - How to:
       - Train: training.md
+      - Train a model that does not fit: sharding.md
+      - Save and resume: checkpoints.md
       - Compile a step: compile.md
       - Split and join trees: trees.md
       - Use Modules: modules.md

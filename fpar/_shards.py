@@ -198,9 +198,8 @@ def _inherit_layout(like: object, shards: Shards[Any]) -> Layout | None:
         )
     if (layout := like._layout) is None:
         return None
-    if (layout.has_splits or layout.storage_axes) and grid_of(like.devices) != grid_of(
-        shards.devices
-    ):
+    is_divided = layout.has_splits or layout.storage_axes
+    if is_divided and grid_of(like.devices) != grid_of(shards.devices):
         raise ValueError(
             f"Shards: like is split over {describe_devices(like.devices)}, but devices is "
             f"{describe_devices(shards.devices)}. Pass like.devices as the devices."

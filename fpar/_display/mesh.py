@@ -95,10 +95,8 @@ def _blocks(leaf: LeafLayout, grid: Grid, is_local: bool) -> list[list[_Cell]]:
     cuts, blocks = leaf.cuts(), grid.positions(leaf.axes)
 
     def index(lane: int) -> str:
-        starts, lengths = (
-            leaf.starts(lane, grid),
-            dict[int | str, int](enumerate(leaf.shape_in(lane))),
-        )
+        starts = leaf.starts(lane, grid)
+        lengths = dict[int | str, int](enumerate(leaf.shape_in(lane)))
         parts = []
         for dim, length in (lengths or {dim: x[lane] for dim, (_, x) in cuts.items()}).items():
             if dim not in starts:

@@ -213,9 +213,8 @@ class ProcessBackend(Backend):
 
     def _send_to_idle_ranks(self, argument: Argument, first: int, is_idle: bool) -> None:
         """Give the processes with no rows the resident entries of the lane that they repeat."""
-        sharded = {
-            position for position, _, _ in argument.sharded()
-        }  # Each keeps its own of these.
+        # Every process keeps its own pieces of the sharded tensors.
+        sharded = {position for position, _, _ in argument.sharded()}
         lent = [pair for pair in argument.shards() if pair[0] not in sharded]
         own = [shards[self._lane] for _, shards in lent]
         encoded = self._lane == first and Encoder()(own)

@@ -86,7 +86,7 @@ def test_gradients_that_do_not_match_change_nothing():
     params = draw()
     with pytest.raises(ValueError, match=r"set_grads: params\['b'\] .* same layout"):
         fpar.set_grads(params, {**draw(), "b": randn(3)})
-    with pytest.raises(ValueError, match="set_grads.*Pass the gradients that were computed"):
+    with pytest.raises(ValueError, match=r"set_grads.*Pass the gradients that were computed"):
         fpar.set_grads(params, {"w": randn(7, 4)})
     with pytest.raises(TypeError, match="is a Linear"):
         fpar.set_grads(nn.Linear(2, 2), None)

@@ -11,7 +11,7 @@ from tests.helpers import TRANSFORMS, randn, same
 
 
 class Net(nn.Module):
-    """It has tied weights, a 0-d parameter, one that is shorter than the lanes, and an unused one."""
+    """It has parameters that are tied, 0-d, unused, and shorter than the number of lanes."""
 
     def __init__(self, recompute=False):
         super().__init__()
@@ -324,7 +324,7 @@ def test_sharded_batch_norm_statistics_are_not_silently_left_unchanged(lanes):
     model = nn.BatchNorm1d(4, affine=False)
     buffers = shard(lanes, {"running_mean": model.running_mean, "running_var": model.running_var})
     f = lambda state, x: nn.functional.batch_norm(x, **state, training=True)
-    with torch.no_grad(), pytest.raises(RuntimeError, match="running_mean.*in place"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"running_mean.*in place"):
         fpar.data_parallel(f, buffers, lanes.put(torch.randn(7, 4)))
 
 
@@ -343,6 +343,14 @@ def test_a_loss_that_uses_the_modules_own_weights_is_an_error(lanes):
     step = fpar.grad_and_value(lambda params, x: model(x).mean(), **lanes.options)
     with pytest.raises((ValueError, RuntimeError), match="does not use its params"):
         step(shard(lanes, dict(model.named_parameters())), torch.randn(7, 4))
+
+
+@pytest.mark.one_process
+def test_the_checker_takes_sharded_parameters(lanes):
+    params, x = shard(lanes, randn(5, 4, requires_grad=True)), lanes.put(randn(7, 5))
+    fpar.testing.assert_matches_one_device(lambda w, x: x @ w, params, x)
+    with pytest.raises(AssertionError):
+        fpar.testing.assert_matches_one_device(lambda w, x: (x - x.mean(0)) @ w, params, x)
 
 
 def test_bad_input(lanes):

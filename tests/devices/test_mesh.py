@@ -240,3 +240,15 @@ def test_bad_sizes_in_all_to_all(sizes, concat_dim, kind, message):
 
     with pytest.raises(kind, match=message):
         in_lanes(exchange)
+
+
+@pytest.mark.parametrize(
+    "through",
+    [copy.deepcopy, saved_and_loaded, lambda _: torch.load(ROOT / "tests/stored/shards-4.pt")],
+)
+def test_sharded_tensors_keep_their_layout(through):
+    sharded = through(fpar.shard(fpar.scatter({"w": X}, MESH, dim=Dims(model=1))))
+    same(fpar.gather(sharded), {"w": X})
+    with torch.no_grad():
+        assert set(fpar.parallel_apply(lambda block: len(block["w"]), sharded)) == {len(X)}
+    assert "sharded over" in sharded._repr_html_()

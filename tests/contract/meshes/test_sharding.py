@@ -62,7 +62,7 @@ def test_the_gradient_of_a_gradient(lanes, mesh):
 
 def test_bad_axes(lanes, mesh):
     w, errors = lanes.put(randn(5, 7)), (ValueError, RuntimeError)
-    with pytest.raises(errors, match="is split along .*'data'.* already"):
+    with pytest.raises(errors, match=r"is split along .*'data'.* already"):
         fpar.shard(fpar.scatter(w, mesh))
     two = fpar.shard(w, mesh), fpar.shard(w, mesh, axis_name="model")
     with torch.no_grad(), pytest.raises(errors, match="the same axis_name"):
