@@ -21,7 +21,7 @@ from fpar._torch.context import autocast_off, set_grad_mode
 from fpar._torch.engine import backward_into
 from fpar._torch.graph import node_of, nodes_behind
 from fpar._torch.memory import are_writable
-from fpar._training.loss import CALLER, split_result
+from fpar._training.loss import CALLER, meta_loss, split_result
 from fpar._training.parameters import Parameters
 from fpar._training.permutes import Permutes
 from fpar._trees.mapping import Tensors
@@ -188,6 +188,8 @@ class LaneStep:
         result = lane.invoke(fn, tree, self._shards[i], *self._rest)
         lane.rows_done += batch.rows
         loss, aux = split_result(result, self._has_aux)
+        if loss.is_meta and lane.place.device.type != "meta":
+            raise meta_loss()
         loss = permutes.attach(loss)
         self.last_loss = loss if batch.scale else zeros_with_no_gradient([loss])[0]
         return self.last_loss, aux

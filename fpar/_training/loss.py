@@ -63,6 +63,14 @@ def split_result(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
     return loss, aux
 
 
+def meta_loss() -> ValueError:
+    return ValueError(
+        f"{CALLER}: the loss is on the meta device, so fn used a tensor that has no values. After "
+        'model.to("meta"), a Module\'s buffers have none, and its weights are no longer tied. '
+        "Release only the parameters, with param.data = torch.empty(0) for each."
+    )
+
+
 def check_not_bypassed(loss: Tensor, params: Sequence[Any], paths: Iterable[str]) -> None:
     """For a loss that gave no gradient at all, raise if it reached `params` by another way."""
     reached = {id(getattr(node, "variable", None)) for node in nodes_behind([loss])}

@@ -353,6 +353,13 @@ def test_the_checker_takes_sharded_parameters(lanes):
         fpar.testing.assert_matches_one_device(lambda w, x: (x - x.mean(0)) @ w, params, x)
 
 
+@pytest.mark.cpu_lanes
+def test_a_loss_that_has_no_values_is_a_clear_error(lanes):
+    step = fpar.grad_and_value(lambda w, x: (x @ w).mean() * torch.ones((), device="meta"))
+    with pytest.raises((ValueError, RuntimeError), match="Release only the parameters"):
+        step(shard(lanes, randn(5, 4)), randn(7, 5))
+
+
 def test_bad_input(lanes):
     errors, w = (TypeError, ValueError, RuntimeError), lanes.put(randn(5, 4))
     for tree, options, message in [
