@@ -9,10 +9,8 @@ import sys
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import fpar
 
@@ -29,30 +27,19 @@ optimizer = torch.optim.Adam(model.parameters(), 1e-2)
 params, forward = dict(model.named_parameters()), fpar.functional(model)
 gradient = fpar.grad_and_value(lambda p, batch: F.mse_loss(forward(p, batch[0]), batch[1]))
 
+state = {"model": model, "optimizer": optimizer, "step": 0}
+if (folder / ".metadata").exists():  # This file appears only once a save is complete.
+    state = fpar.load(folder, state)
+    say(f"resumed after step {state['step']}", flush=True)
 
-def state():
-    return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)))
-
-
-# A checkpoint's metadata is written last, so one that was cut short is passed over.
-start = max((int(path.parent.name) for path in folder.glob("*/.metadata")), default=0)
-if start:
-    saved = state()
-    dcp.load(saved, checkpoint_id=folder / str(start))
-    set_state_dict(
-        model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
-    )
-    say(f"resumed after step {start}", flush=True)
-
-for step in range(start + 1, STEPS + 1):
+for step in range(state["step"] + 1, STEPS + 1):
     torch.manual_seed(step)  # Each step's batch depends only on its number.
     x = torch.randn(50, 8)
     grads, loss = gradient(params, (x, x.sin().sum(1, keepdim=True)))
-    for name, param in params.items():
-        param.grad = grads[name]
+    fpar.set_grads(params, grads)
     optimizer.step()
     if step % SAVE_EVERY == 0:
-        dcp.save(state(), checkpoint_id=folder / str(step))
+        fpar.save(folder, {**state, "step": step})
         say(f"saved step {step}, loss {loss:.4f}", flush=True)
 
 if fpar.distributed.process_index() == 0:

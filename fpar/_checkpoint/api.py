@@ -32,7 +32,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         path: A folder that is new, empty or a checkpoint already.
         tree: It may hold tensors, `Shards`, optimizers, other objects with a `state_dict`, and
             plain values. An optimizer's parameters must be in it too. In a job, everything outside
-            `Shards` is taken from process 0.
+            `Shards` is taken from process 0, with a warning if another's tensors differ.
     """
     with joined("save") as job, torch.no_grad():
         # torch's checkpoint package is slow to import, so that waits until it is needed.
@@ -54,7 +54,8 @@ def load(path: str | os.PathLike[str], into: Any) -> Any:
     Args:
         path: A folder that `save` wrote.
         into: A tree like the one that was saved, with any placeholder for each plain value. Entries
-            at its top may be left out, except for tensors.
+            at its top may be left out, except for tensors. Its own plain values are not changed,
+            so use the tree that is returned.
     """
     with joined("load") as job, torch.no_grad():
         from fpar._checkpoint.loading import load_tree
@@ -67,4 +68,6 @@ def _folder(path: object, caller: str) -> Path:
         raise TypeError(f"{caller}: path comes first, and must name a folder, not {path!r:.60}.")
     if not os.fspath(path):
         raise ValueError(f"{caller}: path is empty. Name a folder.")
+    if "://" in os.fspath(path):  # Otherwise "s3://bucket" would be a local folder named "s3:".
+        raise ValueError(f"{caller}: {path} is a URL. Name a folder on a mounted file system.")
     return Path(path)

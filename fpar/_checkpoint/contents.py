@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fpar._checkpoint.job import Job
 from fpar._devices.grid import Grid
 from fpar._layout import Layout, LeafLayout
 from fpar._mesh import flat_devices, grid_of
@@ -39,7 +40,7 @@ class Block(NamedTuple):
         offsets: Where the block starts in it.
         is_first: Whether this is the copy of the block that is saved.
         has_copies: Whether other lanes should have the same block.
-        has_layout: Whether that is known from a layout, rather than assumed.
+        has_layout: False if it is in Shards whose layout does not describe it.
     """
 
     tensor: Tensor
@@ -56,9 +57,10 @@ class Block(NamedTuple):
     @property
     def values(self) -> Tensor | None:
         """The tensor, with as many dimensions as the whole, or None if it is an empty piece."""
-        if self.is_piece and not self.tensor.numel():
+        if not self.tensor.numel() and 0 not in self.shape:
             return None
-        return self.tensor.detach() if self.shape else self.tensor.detach().view(())
+        plain = self.tensor.detach().as_subclass(Tensor)  # torch's reader refuses subclasses.
+        return plain if self.shape else plain.view(())
 
 
 class Blocks:
@@ -66,6 +68,11 @@ class Blocks:
 
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks = blocks
+
+
+def memory_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a key that is equal for tensors that are the same view of the same memory."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class _Entry(NamedTuple):
@@ -91,18 +98,20 @@ class Contents:
     """The tensors, plain values and stateful objects of a tree, by path.
 
     Args:
-        process: This process's number in the job. Process 0 saves what all have.
+        job: Its process 0 saves what all the processes have.
 
     Attributes:
         is_first: Whether this is process 0.
         values: Each subtree that has no tensor, and whether this process is the one to save it.
+        lane_values: The same subtrees once for each lane, if they are inside Shards.
         containers: For each dict, list and tuple around tensors, its type's name and its keys.
     """
 
-    def __init__(self, caller: str, process: int) -> None:
-        self.caller, self._process, self.is_first = caller, process, process == 0
+    def __init__(self, caller: str, job: Job) -> None:
+        self.caller, self._job, self.is_first = caller, job, job.process == 0
         self.tensors: dict[Path, list[Block]] = {}
         self.values: dict[Path, tuple[Any, bool]] = {}
+        self.lane_values: list[tuple[Path, Any]] = []
         self.objects: dict[Path, Any] = {}
         self.containers: dict[Path, tuple[str, list[Any]]] = {}
 
@@ -128,10 +137,13 @@ class Contents:
                 return self._add_shards(node, path)
             self.objects[path] = node
         elif (opened := open_container(node)) and (
-            _has_state(node) or (entry and _has_lists(entry))
+            # The entries at the top are listed one by one, so that `load` can leave some out.
+            _has_state(node) or (entry and _has_lists(entry)) or (not path and type(node) is dict)
         ):
             return self._add_children(node, *opened, path, entry)
         else:
+            if entry:
+                self.lane_values.append((path, node))
             is_first = entry.is_first(entry.axes or ()) if entry else self.is_first
             if is_first or path not in self.values:
                 self.values[path] = node, is_first
@@ -163,7 +175,7 @@ class Contents:
         # A process that has no lane among these devices holds a copy of another's entry.
         flat, builders = flat_devices(shards.devices), {}
         is_writer = (
-            self._process in flat.ranks if isinstance(flat, ProcessDevices) else self.is_first
+            self._job.process in flat.ranks if isinstance(flat, ProcessDevices) else self.is_first
         )
         for lane, tree in entries(shards).items():
             builders[lane] = self._add(tree, path, _Entry(lane, grid, layout, "", is_writer))
@@ -186,11 +198,12 @@ class Contents:
         if tensor.is_meta or not can_alias(tensor):
             raise TypeError(
                 f"{self.caller}: {key_of(path)} is not a dense tensor with values. Convert a "
-                "sparse or quantized one, and leave out a Module whose weights have been released."
+                "sparse, quantized or distributed one, and leave out a Module whose weights have "
+                "been released."
             )
         shape, origin = tuple(tensor.shape), (0,) * tensor.ndim
         if entry is None:
-            return Block(tensor, shape, origin, self.is_first)
+            return Block(tensor, shape, origin, self.is_first, has_copies=self._job.size > 1)
         leaf = entry.layout.leaves.get(entry.label) if entry.layout else None
         if leaf is None or leaf.shape_in(entry.lane) != shape:
             if leaf is not None and leaf.axes:

@@ -7,6 +7,7 @@ a process that fails. The result is an ordinary checkpoint of torch's.
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import io
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
@@ -79,20 +80,30 @@ def merge_shares(draft: Draft, processes: int) -> bytes:
         paths = share.planner_data | paths
         for key, entry in share.state_dict_metadata.items():
             if entries.setdefault(key, entry) is not entry:
-                entries[key].chunks += entry.chunks
+                _add_chunks(key, entries[key], entry)
         for index, place in share.storage_data.items():
             name = draft.final_name(process, place.relative_path)
             places[index] = dataclasses.replace(place, relative_path=name)
-    for key, entry in entries.items():
-        if isinstance(entry, dcp.TensorStorageMetadata) and not _is_covered(entry):
+    ordered = {key: entries.get(key) for key in (*first.planner_data, *paths) if key != _NOTES}
+    for key, entry in ordered.items():
+        if entry is None or not _is_covered(entry):
             raise ValueError(
-                f"save: the processes' pieces of {key} do not make up one whole tensor. Every "
-                "process must pass the same tree."
+                f"save: the pieces of {key} do not make up one whole tensor. Every process must "
+                "pass the same tree, and an optimizer must have all the pieces of a parameter."
             )
-    ordered = {key: entries[key] for key in (*first.planner_data, *entries) if key in entries}
     about = dataclasses.replace(first.storage_meta, checkpoint_id=str(draft.folder))
     merged = {"state_dict_metadata": ordered, "planner_data": paths, "storage_data": places}
     return pickle.dumps(dataclasses.replace(first, **merged, storage_meta=about))
+
+
+def _add_chunks(key: str, entry: Any, other: Any) -> None:
+    forms = [(x.size, x.properties.dtype) for x in (entry, other) if hasattr(x, "chunks")]
+    if len(forms) < 2 or forms[0] != forms[1]:
+        raise ValueError(
+            f"save: the processes disagree about the shape or the dtype of {key}. Every process "
+            "must pass the same tree."
+        )
+    entry.chunks += other.chunks
 
 
 def _read_share(draft: Draft, process: int) -> Any:
@@ -104,7 +115,9 @@ def _read_share(draft: Draft, process: int) -> Any:
     return dcp.FileSystemReader(draft.part(process)).read_metadata()
 
 
-def _is_covered(entry: dcp.TensorStorageMetadata) -> bool:
+def _is_covered(entry: dcp.TensorStorageMetadata | dcp.BytesStorageMetadata) -> bool:
+    if isinstance(entry, dcp.BytesStorageMetadata):
+        return True
     return sum(chunk.sizes.numel() for chunk in entry.chunks) == entry.size.numel()
 
 
@@ -132,6 +145,7 @@ class Stored:
     Attributes:
         entries: By key, what torch's metadata says about each tensor and each plain value.
         paths: The path of each of those.
+        identity: A hash that tells this checkpoint from any other.
         containers: As in `Contents`, for the states of the objects. Other tools write none.
     """
 
@@ -143,6 +157,7 @@ class Stored:
                 "folder that fpar.save has finished writing."
             )
         self._reader = dcp.FileSystemReader(folder)
+        self.identity = hashlib.sha256(file.read_bytes()).hexdigest()
         try:
             metadata = self._reader.read_metadata()
             self._reader.set_up_storage_reader(metadata, True)
@@ -159,6 +174,13 @@ class Stored:
         self.paths: dict[str, Path] = {key: tuple(known.get(key, (key,))) for key in self.entries}
         self.containers: dict[Path, tuple[str, list[Any]]] = notes["containers"]
         self._check_files()
+
+    def keys_under(self, path: Path) -> list[str]:
+        """Return the keys of the leaf at this path, or else of all the leaves below it."""
+        if key_of(path) in self.entries:
+            return [key_of(path)]
+        depth, name = len(path), key_of(path)
+        return [k for k, at in self.paths.items() if len(at) > depth and key_of(at[:depth]) == name]
 
     def _check_files(self) -> None:
         ends: dict[str, int] = {}
@@ -200,6 +222,8 @@ class Stored:
 
     def _requests(self, key: str, blocks: list[Block], planner: _Reader) -> Iterator[dcp.ReadItem]:
         entry: Any = self.entries[key]
+        if not _is_covered(entry):
+            raise ValueError(f"load: the checkpoint at {self.folder} has only a part of {key}.")
         for block in blocks:
             index, target = MetadataIndex(key, block.offsets), block.values
             if target is not None and target.numel() and index not in planner.tensors:

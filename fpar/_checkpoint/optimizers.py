@@ -10,9 +10,8 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from fpar._checkpoint.contents import Block, Blocks, Contents, Path, key_of
+from fpar._checkpoint.contents import Block, Blocks, Contents, Path, key_of, memory_of
 
 # In torch's optimizers these are one number for a whole parameter, even for a 0-d parameter.
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -27,31 +26,30 @@ class OptimizerState:
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, path: Path, contents: Contents) -> None:
-        self._optimizer, self._where = optimizer, f"{contents.caller}: {key_of(path)}"
+        self._type, self._where = type(optimizer).__name__, f"{contents.caller}: {key_of(path)}"
         self._own = optimizer.state_dict()
-        known: dict[int, tuple[str, Block]] = {}
+        known: dict[object, tuple[str, Block]] = {}
         for at, blocks in contents.tensors.items():
             for block in blocks:
                 known.setdefault(id(block.tensor), (key_of(at), block))
+                # A Module's state_dict() has other tensors than its parameters, in the same memory.
+                known.setdefault(memory_of(block.tensor), (key_of(at), block))
         # By name, the number and the block of each of the parameter's pieces.
         self._pieces: dict[str, list[tuple[int, Block]]] = {}
         self._names: list[list[str]] = []  # For each group.
         for group, numbered in zip(optimizer.param_groups, self._own["param_groups"]):
             names = []
             for param, number in zip(group["params"], numbered["params"]):
-                name, block = known.get(id(param)) or self._unlisted(param, number, contents)
+                if not (found := known.get(id(param)) or known.get(memory_of(param))):
+                    raise ValueError(
+                        f"{self._where} has a parameter of shape {tuple(param.shape)} that is not "
+                        "in the tree, so its name and layout are not known. Put the parameters in "
+                        "the same tree."
+                    )
+                name, block = found
                 self._pieces.setdefault(name, []).append((number, block))
                 names.append(name)
             self._names.append(list(dict.fromkeys(names)))
-
-    def _unlisted(self, param: Tensor, number: int, contents: Contents) -> tuple[str, Block]:
-        """Name a parameter that is not in the tree by its number, if it cannot be a piece."""
-        if not isinstance(param, nn.Parameter):
-            raise ValueError(
-                f"{self._where} has a parameter of shape {tuple(param.shape)} that is not in the "
-                "tree, so its layout is not known. Put the parameters in the same tree."
-            )
-        return str(number), Block(param, tuple(param.shape), (0,) * param.ndim, contents.is_first)
 
     def to_store(self) -> dict[str, Any]:
         state = {}
@@ -70,7 +68,7 @@ class OptimizerState:
             {**{k: v for k, v in group.items() if k not in _BY_PARAMETER}, "params": names}
             for group, names in zip(self._own["param_groups"], self._names)
         ]
-        return {**self._own, "state": state, "param_groups": groups}
+        return {**self._own, "state": state, "param_groups": groups, "type": self._type}
 
     def _stored(self, name: str, key: str, values: list[Any]) -> Any:
         blocks = [block for _, block in self._pieces[name]]
@@ -78,6 +76,12 @@ class OptimizerState:
         if key not in _SCALARS and shapes == [block.tensor.shape for block in blocks]:
             return Blocks([block._replace(tensor=x) for block, x in zip(blocks, values)])
         self._check_is_whole(name, key, shapes[0] or isinstance(values[0], list))
+        steps = {float(x) for x in values} if key == "step" else ()
+        if len(steps) > 1:
+            raise ValueError(
+                f"{self._where} has taken more steps for some pieces of {name}. Give all of them "
+                "a gradient in every step, as fpar.set_grads does."
+            )
         return values[0]
 
     def _check_is_whole(self, name: str, key: str, has_elements: object) -> None:
@@ -98,8 +102,13 @@ class OptimizerState:
         new = lambda block: torch.empty_like(block.tensor, dtype=dtype, requires_grad=False)
         return Blocks([block._replace(tensor=new(block)) for block in blocks])
 
-    def from_store(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """Return the argument for `load_state_dict`, after checking that the groups match."""
+    def check(self, stored: dict[str, Any]) -> None:
+        """Raise unless the stored state is that of an optimizer like this one."""
+        if stored["type"] != self._type:
+            raise ValueError(
+                f"{self._where} is of type {self._type}, but the saved one was of type "
+                f"{stored['type']}. Build it as it was, or leave it out to start afresh."
+            )
         theirs = [group["params"] for group in stored["param_groups"]]
         if len(theirs) != len(self._names):
             raise ValueError(
@@ -113,6 +122,9 @@ class OptimizerState:
                     f"{self._where} has {name} in parameter group {i} only in {here}. Build the "
                     "optimizer as it was when it was saved, with its parameters at the same paths."
                 )
+
+    def from_store(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Return the argument for `load_state_dict`. The tensors must have been filled by now."""
         state = {
             number: {
                 key: value.blocks[i].tensor if type(value) is Blocks else copy.deepcopy(value)
@@ -125,4 +137,5 @@ class OptimizerState:
             {**saved, **{key: own[key] for key in _BY_PARAMETER if key in own}}
             for saved, own in zip(stored["param_groups"], self._own["param_groups"])
         ]
-        return {**stored, "state": state, "param_groups": groups}
+        others = {key: value for key, value in stored.items() if key != "type"}
+        return {**others, "state": state, "param_groups": groups}

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import json
+import pickle
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path as FilePath
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fpar._alerts import warn
 from fpar._checkpoint import files
@@ -21,30 +25,62 @@ from fpar._lanes.state.compare import checksum
 
 
 def save_tree(job: Job, folder: FilePath, tree: Any) -> None:
-    contents = Contents("save", job.process)
+    contents = Contents("save", job)
     contents.add(tree)
+    _check_values_are_plain(contents)
     _add_objects(contents)
-    values = dict(_pickled(contents))
+    own = [(path, value) for path, (value, is_first) in contents.values.items() if is_first]
+    values = dict(_pickled(own))
     _check_keys([*contents.tensors, *values])
     _check_copies(job, contents)
+    _check_lane_values(job, contents)
     draft = Draft(folder, job.share(uuid.uuid4().hex)[0])
-    if contents.is_first:
-        draft.create()
-    try:
+    with draft.created() if contents.is_first else contextlib.nullcontext():
         job.share(None)
-        try:
-            files.write_share(
-                draft.part(job.process), contents.tensors, values, contents.containers
-            )
-        except RuntimeError as error:  # torch's own writer reports a full disk like this.
-            raise OSError(f"save: could not write to {folder} ({error!s:.200}).") from error
+        with _writing(folder):
+            part = draft.part(job.process)
+            files.write_share(part, contents.tensors, values, contents.containers)
         job.share(None)
         if contents.is_first:
-            draft.commit(job.size, files.merge_shares(draft, job.size))
-    finally:
-        if contents.is_first:
-            draft.remove()
+            metadata = files.merge_shares(draft, job.size)
+            with _writing(folder):
+                draft.commit(job.size, metadata)
     job.share(None)
+
+
+@contextlib.contextmanager
+def _writing(folder: FilePath) -> Iterator[None]:
+    """Name the folder in an error, which `torch.save` may have turned into a RuntimeError."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        message = f"save: could not write to {folder} ({cause.strerror or cause})."
+        raise (OSError(cause.errno, message) if cause.errno else OSError(message)) from error
+
+
+class _TensorFinder(pickle.Pickler):
+    found = False
+
+    def persistent_id(self, value: Any) -> int | None:
+        self.found |= isinstance(value, Tensor)
+        return 0 if self.found else None
+
+
+def _check_values_are_plain(contents: Contents) -> None:
+    """Raise if a value hides tensors, which `load` would leave as they are without a word."""
+    for path, (value, _) in contents.values.items():
+        finder = _TensorFinder(io.BytesIO())
+        with contextlib.suppress(Exception):  # `_pickled` reports what cannot be pickled.
+            finder.dump(value)
+        if finder.found:
+            raise TypeError(
+                f"save: {key_of(path)} is a {type(value).__name__} with tensors that fpar cannot "
+                "reach, so load could not fill them. Put them in a dict or a dataclass, or give "
+                "their owner state_dict and load_state_dict. For a Generator, save get_state()."
+            )
 
 
 def _add_objects(contents: Contents) -> None:
@@ -59,15 +95,15 @@ def _add_objects(contents: Contents) -> None:
             contents.add(own.state_dict(keep_vars=True) if is_module else own.state_dict(), path)
 
 
-def _pickled(contents: Contents) -> Iterator[tuple[Path, io.BytesIO]]:
-    pending = [(path, value) for path, (value, is_first) in contents.values.items() if is_first]
-    for path, value in pending:
+def _pickled(values: list[tuple[Path, Any]]) -> Iterator[tuple[Path, io.BytesIO]]:
+    for path, value in values:
         if (
             type(value) is dict
             and value
             and all(type(key) is str and "." not in key for key in value)
         ):
-            pending += [((*path, key), child) for key, child in value.items()]  # As torch does.
+            # torch's own tools store a dict's entries one by one, too.
+            yield from _pickled([((*path, key), child) for key, child in value.items()])
             continue
         try:
             torch.save(value, buffer := io.BytesIO())
@@ -115,6 +151,25 @@ def _check_copies(job: Job, contents: Contents) -> None:
             drifted.append(key)
     if drifted:
         warn(
-            f"save: the lanes' copies of {drifted[0]} differ, and only the first is saved. To keep "
-            'them all, save fpar.gather(shards, dim="stack").'
+            f"save: the lanes' copies of {drifted[0]} differ, and only the first is saved. If they "
+            "are pieces, pass the Shards or the optimizer itself, not its leaves or state_dict(). "
+            'To keep a value for each lane, save fpar.gather(shards, dim="stack").'
         )
+
+
+def _check_lane_values(job: Job, contents: Contents) -> None:
+    """Raise if Shards have a different plain value in each lane, as only one would be saved."""
+    own = [[key_of(path), _digest(value)] for path, value in contents.lane_values]
+    seen: dict[str, int] = {}
+    for key, digest in (copy for each in job.share(own) for copy in each):
+        if seen.setdefault(key, digest) != digest:
+            raise ValueError(
+                f"save: the lanes have different plain values for {key}, which could not be loaded "
+                "on another number of lanes. Save a list of them instead of the Shards."
+            )
+
+
+def _digest(value: Any) -> int:
+    """Hash the numbers, strings and arrays in a value. Equal values can have unequal pickles."""
+    simplify = lambda x: x.tolist() if hasattr(x, "tolist") else type(x).__name__
+    return zlib.crc32(json.dumps(value, default=simplify, skipkeys=True).encode())
