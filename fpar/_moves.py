@@ -266,6 +266,11 @@ def _join_shards(
     devices = flat_devices(shards.devices) if rules.dims.option == "op" else shards.devices
     with Preparing(caller, devices):
         grid, layout = grid_of(devices), None
+        if rules.dims.option == "op" and (own := layout_of(shards)) and own.storage_axes:
+            raise ValueError(
+                f"{caller}: {name} is from fpar.shard, so its entries are different parts of each "
+                "tensor. Join them with fpar.gather."
+            )
         if rules.dims.value is _BY_LAYOUT:
             layout = layout_of(shards)
             layout = layout if layout and (grid.is_mesh or layout.storage_axes) else None

@@ -9,6 +9,7 @@ from fpar._lanes.state.table import StateTable
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
 from fpar._torch import transforms
+from fpar._torch.memory import can_alias
 from fpar._trees.mapping import tree_leaves
 
 
@@ -45,10 +46,15 @@ class GatheredTensors:
             f"{argument.plan.structure.caller}: fn modified a tensor of {argument.path(position)}"
         )
         self._tensors = tree_leaves(argument.leaves[position])
-        self._versions = transforms.versions(self._tensors)
+        self._before = self._marks()
+
+    def _marks(self) -> tuple[list[int], list[int]]:
+        """Return the versions, and the addresses, which an assignment to `.data` changes."""
+        dense = filter(can_alias, map(transforms.unwrapped, self._tensors))
+        return transforms.versions(self._tensors), [tensor.data_ptr() for tensor in dense]
 
     def check_unchanged(self, state: StateTable | None) -> None:
-        if transforms.versions(self._tensors) != self._versions:
+        if self._marks() != self._before:
             raise RuntimeError(
                 f"{self._name} in place, but it is sharded, so the function has only a temporary "
                 "copy of it. Clone it first, or leave it out of fpar.shard if it is state that the "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fpar._comm.backend import Backend
 from fpar._devices import streams
 from fpar._devices.discovery import Devices
 from fpar._devices.grid import Grid
+from fpar._lanes.lane import current_lane
 from fpar._layout import Layout, LeafLayout, Split
 from fpar._partition.argument import Argument
 from fpar._shards import Shards, entries, layout_of, make_shards
@@ -45,8 +46,9 @@ def shard(
     over `fpar.tree_leaves(params)` keeps its state in pieces too. `gather` returns the whole
     tensors. Unlike with `scatter`, the function needs no collectives of its own.
 
-    The pieces are detached, contiguous copies, which require grad where the originals do. A tensor
-    is divided along its first dimension, or along its longest if the first is too short.
+    The pieces are detached, contiguous copies, which require grad where the originals do. Under
+    a transform they are not detached. A tensor is divided along its first dimension, or along its
+    longest if the first is too short.
 
     Args:
         params: A tree of dense tensors. It may be or contain `Shards` that `scatter` has split
@@ -58,10 +60,15 @@ def shard(
         argument = Argument(params, _CALLER, "params")
         backend = open_backend(_CALLER, devices, None, [argument], {"axis_name": axis_name})
         layout = _plan(argument, backend.grid, _find_axis(backend.grid, axis_name))
-    # A transform around this call differentiates through it, as it would through `scatter`.
-    mode = contextlib.nullcontext() if transforms.depth() else torch.no_grad()
+    mode = contextlib.nullcontext() if _is_differentiated() else torch.no_grad()
     with backend, span("move", _CALLER), mode:
         return make_shards(_make_pieces(argument, backend, layout), backend.devices, layout)
+
+
+def _is_differentiated() -> bool:
+    """Return whether a transform or a training step is around this call, and so follows it."""
+    lane = current_lane()
+    return transforms.depth() > 0 or (lane is not None and bool(lane.leaf_sources))
 
 
 def _find_axis(grid: Grid, axis_name: Hashable) -> int:
@@ -83,7 +90,7 @@ def _plan(argument: Argument, grid: Grid, axis: int) -> Layout:
     )
 
 
-def _check_leaf(leaf: Any, path: Any, position: int) -> None:
+def _check_leaf(leaf: Any, path: Callable[[int], str], position: int) -> None:
     if isinstance(leaf, Tensor) and (leaf.is_meta or not is_dense(leaf)):
         raise TypeError(
             f"{_CALLER}: {path(position)} is not a dense tensor with values. Shard the weights "
@@ -159,7 +166,9 @@ def _make_pieces(argument: Argument, backend: Backend, layout: Layout) -> dict[i
     return trees
 
 
-def _cut_blocks(leaves: list[Any], paths: Sequence[str], lane: int, cut: Any) -> list[Any]:
+def _cut_blocks(
+    leaves: list[Any], paths: Sequence[str], lane: int, cut: Callable[[Tensor, str, int], Tensor]
+) -> list[Any]:
     """Return a lane's resident leaves with a piece for each tensor. Tied tensors stay tied."""
     made: dict[int, Tensor] = {}
     for leaf, path in zip(leaves, paths):
@@ -170,4 +179,6 @@ def _cut_blocks(leaves: list[Any], paths: Sequence[str], lane: int, cut: Any) ->
 
 def _finished(copy: Tensor, original: Tensor) -> Tensor:
     piece = copy.contiguous()
-    return piece if transforms.depth() else piece.detach().requires_grad_(original.requires_grad)
+    if _is_differentiated():
+        return piece
+    return piece.detach().requires_grad_(original.requires_grad)

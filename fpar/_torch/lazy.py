@@ -40,9 +40,9 @@ class Source:
         """Keep the values from now on, because an op is about to change them."""
         if changes_shape or not self._is_copy:
             raise RuntimeError(
-                f"{self.name} was modified in place, but it is sharded, so the function has only a "
-                "temporary copy of it. Clone it first, or leave it out of fpar.shard if it is "
-                "state that the function updates."
+                f"{self.name}, or a view or cast of it, was modified in place, but it is sharded, "
+                "so the function has only a temporary copy of it. Clone it first, or leave it out "
+                "of fpar.shard if it is state that the function updates."
             )
         kept = self.load()
         self.load = lambda: kept
@@ -63,8 +63,10 @@ class LazyTensor(Tensor):
         cls, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # In inference mode, ops arrive here before they are decomposed.
-        if torch.is_inference_mode_enabled():
+        # In inference mode, ops arrive here before they are decomposed. Nested tensors have
+        # kernels of their own for those.
+        is_nested = lambda arg: isinstance(arg, Tensor) and arg.is_nested
+        if torch.is_inference_mode_enabled() and not any(map(is_nested, args)):
             result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -78,11 +80,10 @@ class LazyTensor(Tensor):
                 return _view(func, first, rest, kwargs)
             if func is aten._to_copy.default and kwargs.get("device") in (None, first.device):
                 return _cast(first, kwargs)
-            if func._schema.name.startswith("aten::new_") or func._schema.name.endswith("_like"):
-                args = (
-                    torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape),
-                    *rest,
-                )
+            name = func._schema.name
+            if name.startswith("aten::new_") or (name.endswith("_like") and first.is_contiguous()):
+                blank = torch.empty((), dtype=first.dtype, device=first.device)
+                args = blank.expand(first.shape), *rest  # These ops do not need the values.
         for tensor in _written(func, args, kwargs):
             tensor._source.before_write(changes_shape=torch.Tag.inplace_view in func.tags)
         plain_args, plain_kwargs = tree_map_only(LazyTensor, values_of, (args, kwargs))
@@ -92,6 +93,17 @@ class LazyTensor(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # The values are not shown, because a debugger's own thread could not fetch them.
         return f"sharded tensor({self._source.name}, size={tuple(self.shape)}, dtype={self.dtype})"
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, _: Tensor) -> None:  # An assignment does not reach `__torch_dispatch__`.
+        self._source.before_write(changes_shape=True)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach().clone(), spec)
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from fpar._alerts import warn
 from fpar._backends import Preparing, open_backend
 from fpar._devices import streams
 from fpar._devices.sums import add
@@ -18,12 +20,13 @@ from fpar._shards import Shards, entries, layout_of, make_shards
 from fpar._torch.compiling import eager
 from fpar._torch.context import autocast_off
 from fpar._trees.leaves import holds_tensors, is_inexact, is_number
-from fpar._trees.mapping import tree_map
+from fpar._trees.mapping import tree_leaves, tree_map
 from fpar._trees.reductions import HALVES
 from fpar._trees.specs import describe
 from fpar._trees.structure import flatten
 
 _CLIP = "clip_by_global_norm"
+_clipped = WeakIdKeyDictionary()  # Its keys are the gradients that clipping has returned.
 
 
 @eager
@@ -51,16 +54,38 @@ def set_grads(params: Any, grads: Any, *, accumulate: bool = False) -> None:
     for position, (param, grad) in enumerate(zip(leaves, found)):
         _check_pair(param, grad, structure.path, position)
     has_frozen = any(leaf.requires_grad for leaf in leaves if isinstance(leaf, Tensor))
+    is_trained = lambda param: param.requires_grad or not has_frozen
+    _check_clipping(leaves, found, is_trained, structure.path)
     started, memory = set[int](), set[tuple[torch.device, int]]()
     with torch.no_grad():
         for param, grad in zip(leaves, found):
-            if isinstance(param, Tensor) and (param.requires_grad or not has_frozen):
+            if isinstance(param, Tensor) and is_trained(param):
                 earlier = param.grad if accumulate or id(param) in started else None
                 started.add(id(param))
                 param.grad = _for_optimizer(add(earlier, grad), param, memory)
 
 
-def _check_pair(param: Any, grad: Any, path: Any, position: int) -> None:
+def _check_clipping(
+    params: Sequence[Any],
+    grads: Sequence[Any],
+    is_trained: Callable[[Tensor], bool],
+    path: Callable[[int], str],
+) -> None:
+    """Warn if the norm for clipping was not that of the gradients that the optimizer gets."""
+    seen: set[int] = set()
+    for position, (param, grad) in enumerate(zip(params, grads)):
+        if isinstance(param, Tensor) and grad is not None:
+            if (id(param) in seen or not is_trained(param)) and grad in _clipped:
+                warn(
+                    f"set_grads: {path(position)} is frozen or tied to another leaf, but {_CLIP} "
+                    "counted its gradient like any other, so the norm was wrong. Pass frozen "
+                    "weights to the step after the batch, and list each tied tensor only once."
+                )
+                return
+            seen.add(id(param))
+
+
+def _check_pair(param: Any, grad: Any, path: Callable[[int], str], position: int) -> None:
     if not isinstance(param, Tensor):
         if holds_tensors(param):
             raise TypeError(
@@ -103,7 +128,8 @@ def clip_by_global_norm(grads: Any, max_norm: float | Tensor) -> tuple[Any, Tens
 
     Each element counts once, however many lanes have a copy of it. The factor is that of
     `torch.nn.utils.clip_grad_norm_`, but the gradients are not changed in place. Nothing waits for
-    an accelerator. If the norm is not finite, neither are the results.
+    an accelerator. If the norm is not finite, every result is NaN, so that a `GradScaler` skips
+    the update in every process alike.
 
     Args:
         grads: A tree of tensors, which may be or contain `Shards`. Those with no layout count as
@@ -125,8 +151,10 @@ def clip_by_global_norm(grads: Any, max_norm: float | Tensor) -> tuple[Any, Tens
         norms = [_norm(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         norms += [_norm_of_shards(leaves[i], own) for i, own in counted.items()]
         norm = _total(norms, norms[0].device if norms else torch.device("cpu"))
-        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        return structure.build([_scaled(leaf, scale) for leaf in leaves]), norm
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0).where(norm.isfinite(), math.nan)
+        scaled = [_scaled(leaf, scale) for leaf in leaves]
+    _clipped.update((grad, None) for grad in tree_leaves(scaled))
+    return structure.build(scaled), norm
 
 
 def _check_max_norm(max_norm: Any) -> None:

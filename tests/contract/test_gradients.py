@@ -107,3 +107,17 @@ def test_clipping_half_sparse_missing_and_no_gradients():
 def test_a_bad_max_norm(max_norm):
     with pytest.raises((TypeError, ValueError), match="clip_by_global_norm: max_norm"):
         fpar.clip_by_global_norm(draw(), max_norm)
+
+
+@pytest.mark.parametrize("max_norm", [1.0, float("inf")])
+def test_an_overflow_in_one_piece_reaches_every_piece(lanes, max_norm):
+    grads = fpar.shard(lanes.put(torch.tensor([1, 1, 1, float("inf")])), lanes.devices)
+    assert fpar.gather(fpar.clip_by_global_norm(grads, max_norm)[0]).isnan().all()
+
+
+@pytest.mark.parametrize("kind", ["frozen", "tied"])
+def test_a_norm_that_counted_a_frozen_or_tied_leaf_gets_a_warning(kind):
+    w = torch.ones(2, requires_grad=True)
+    clipped, _ = fpar.clip_by_global_norm([torch.ones(2), torch.ones(2)], 1.0)
+    with pytest.warns(UserWarning, match=r"params\[1\] is frozen or tied"):
+        fpar.set_grads([w, w if kind == "tied" else torch.ones(2)], clipped)

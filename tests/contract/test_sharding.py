@@ -221,6 +221,10 @@ USES = {
     "written clone": lambda w, x: x @ w.clone().mul_(2),
     "like": lambda w, x: x @ (torch.ones_like(w) + w.new_ones(5) + w),
     "item": lambda w, x: x @ w * w[0, 0].item() * w.tolist()[1][1],
+    "like a view": lambda w, x: x @ (w + torch.ones_like(w.T).T.view(25).sum()),
+    "format": lambda w, x: x @ w * float(f"{w[0, 0]:.2f}"),
+    "data": lambda w, x: x @ w @ w.data,
+    "inner jvp": lambda w, x: torch.func.jvp(lambda x: (x @ w).sin(), (x,), (x,))[1],
     "detach": lambda w, x: x @ w @ w.detach(),
     "cat": lambda w, x: x @ torch.cat([w, w.T], 1),
     "inner derivative": lambda w, x: vmap(grad(lambda row: (row @ w).sin().sum()))(x),
@@ -308,10 +312,15 @@ def test_a_gradient_penalty_inside_the_loss(lanes):
     check_step(lanes, loss, w, x, (list(torch.autograd.grad(loss(w, x), w)), loss(w, x)))
 
 
+WRITES = {
+    "all": lambda w: w.mul_(2),
+    "view": lambda w: w[0].zero_(),
+    "data": lambda w: setattr(w, "data", w * 2) or w,
+}
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
-@pytest.mark.parametrize(
-    "write", [lambda w: w.mul_(2), lambda w: w[0].zero_()], ids=["all", "view"]
-)
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_a_write_to_a_sharded_tensor_is_an_error_and_changes_nothing(lanes, mode, write):
     w = randn(5, 4)
     sharded = shard(lanes, {"w": w})
@@ -360,6 +369,28 @@ def test_a_loss_that_has_no_values_is_a_clear_error(lanes):
         step(shard(lanes, randn(5, 4)), randn(7, 5))
 
 
+@pytest.mark.one_process
+def test_sharding_inside_a_loss_is_differentiated(lanes):
+    loss = lambda w, x: (x @ fpar.gather(fpar.shard(w, ["cpu"] * 3), x.device)).sin().mean()
+    w, x = randn(5, 4), randn(7, 5)
+    grads, _ = fpar.grad_and_value(loss, **lanes.options)(*lanes.put((w, x)))
+    same(grads, grad(lambda w: (x @ w).sin().mean())(w))
+
+
+@pytest.mark.cpu_lanes
+@pytest.mark.eager_only
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_transformers_fast_path_in_inference_mode(lanes):
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
+    x, padding = torch.randn(7, 4, 8), torch.arange(4).expand(7, 4) > 2
+    f = lambda p, batch: functional_call(model, p, batch[0], {"src_key_padding_mask": batch[1]})
+    sharded = shard(lanes, dict(model.named_parameters()))
+    with torch.inference_mode():
+        actual = fpar.data_parallel(f, sharded, (x, padding))
+        same(actual[:, :3], model(x, src_key_padding_mask=padding)[:, :3])
+
+
 def test_bad_input(lanes):
     errors, w = (TypeError, ValueError, RuntimeError), lanes.put(randn(5, 4))
     for tree, options, message in [
@@ -371,6 +402,8 @@ def test_bad_input(lanes):
     ]:
         with pytest.raises(errors, match=message):
             fpar.shard(tree, lanes.devices, **options)
+    with pytest.raises(errors, match=r"reduce: .* Join them with fpar\.gather"):
+        fpar.reduce(fpar.shard(w, lanes.devices))
     with pytest.raises(errors, match=r"is from fpar\.shard, which is for weights"):
         fpar.data_parallel(lambda _, x: x, (), fpar.shard(w, lanes.devices))
     with torch.no_grad(), pytest.raises(errors, match="shape"):
