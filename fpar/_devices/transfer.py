@@ -67,6 +67,11 @@ def move(
     return _send(kind, tensors, [target], source, copy, False, non_blocking)[0]
 
 
+def move_values(tensors: list[Tensor], target: Place, source: Place) -> list[Tensor]:
+    """`move` for code that runs below autograd. All the tensors must be on the source's device."""
+    return _Broadcast(source, [target], False, False, False).run([tensors])[0]
+
+
 def reduce(
     parts: Sequence[Sequence[Tensor | None]],
     sources: Sequence[Place],

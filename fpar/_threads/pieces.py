@@ -18,7 +18,7 @@ from fpar._comm.pieces import Store, accumulate
 from fpar._comm.signature import Signature
 from fpar._devices import streams
 from fpar._devices.streams import Place
-from fpar._devices.transfer import broadcast, move
+from fpar._devices.transfer import move, move_values
 from fpar._lanes.lane import current_lane
 from fpar._threads.rendezvous import Rendezvous
 
@@ -61,12 +61,12 @@ class ThreadExchange:
         if side.stream is None and ahead:  # On the CPU, the lane itself would do the copying.
             return None
         arrived = [
-            _carry([self._pieces[owner][i] for i in numbers], side, self._sides[owner])
+            move_values([self._pieces[owner][i] for i in numbers], side, self._sides[owner])
             for owner in store.grid.slice_of(own, (store.axis,))
         ]
 
         def wait() -> list[Tensor]:
-            ready = [_carry(pieces, streams.current(side.device), side) for pieces in arrived]
+            ready = [move_values(pieces, streams.current(side.device), side) for pieces in arrived]
             return [store.tensors[own][i].join(parts) for i, parts in zip(numbers, zip(*ready))]
 
         return wait
@@ -108,8 +108,3 @@ class ThreadExchange:
         with streams.on(place):
             for number, part, term in zip(grads, parts, arrived):
                 accumulate(self._sums[owner], number, term, term.device != part.device)
-
-
-def _carry(tensors: list[Tensor], target: Place, source: Place) -> list[Tensor]:
-    """`move` for use below autograd, where it could not ask for the tensors' tangents."""
-    return broadcast(tensors, [target], source)[0]
