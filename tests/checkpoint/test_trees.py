@@ -108,6 +108,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")  # In torch 2.16.
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_elementwise_optimizer_resumes_on_fewer_lanes(tmp_path, name):
     options = lambda: copy.deepcopy(dict(OPTIMIZERS[name]))
