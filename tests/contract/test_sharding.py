@@ -315,7 +315,7 @@ def test_a_gradient_penalty_inside_the_loss(lanes):
 WRITES = {
     "all": lambda w: w.mul_(2),
     "view": lambda w: w[0].zero_(),
-    "data": lambda w: setattr(w, "data", w * 2) or w,
+    "data": lambda w: (setattr(w, "data", w * 2), w)[1],
 }
 
 
