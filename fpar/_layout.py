@@ -110,15 +110,17 @@ class Layout:
     Attributes:
         has_splits: Whether the lanes' functions see different blocks of any leaf.
         storage_axes: The axes over which `fpar.shard` has divided any leaves.
+        is_divided: Whether the lanes hold different parts of any leaf, in either of those ways.
         is_local: Whether each process made its own entry, and knows only that entry's shapes.
     """
 
-    __slots__ = ("has_splits", "is_local", "leaves", "storage_axes")
+    __slots__ = ("has_splits", "is_divided", "is_local", "leaves", "storage_axes")
 
     def __init__(self, leaves: Mapping[str, LeafLayout], is_local: bool = False) -> None:
         self.leaves, self.is_local = leaves, is_local
         self.has_splits = any(leaf.splits for leaf in leaves.values())
         self.storage_axes = {leaf.storage.axis for leaf in leaves.values() if leaf.storage}
+        self.is_divided = self.has_splits or bool(self.storage_axes)
 
     def without_storage(self) -> Layout:
         """Return the layout that the leaves have once each lane has gathered its blocks."""

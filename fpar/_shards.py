@@ -198,8 +198,7 @@ def _inherit_layout(like: object, shards: Shards[Any]) -> Layout | None:
         )
     if (layout := like._layout) is None:
         return None
-    is_divided = layout.has_splits or layout.storage_axes
-    if is_divided and grid_of(like.devices) != grid_of(shards.devices):
+    if layout.is_divided and grid_of(like.devices) != grid_of(shards.devices):
         raise ValueError(
             f"Shards: like is split over {describe_devices(like.devices)}, but devices is "
             f"{describe_devices(shards.devices)}. Pass like.devices as the devices."

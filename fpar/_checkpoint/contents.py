@@ -5,10 +5,11 @@ Every tensor is described as blocks of one whole tensor. A plain tensor is its o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fpar._checkpoint.job import Job
 from fpar._devices.grid import Grid
@@ -119,6 +120,15 @@ class Contents:
         """List the tree's contents under `path`."""
         flatten(tree, self.caller, key_of(path) or "tree", None, lambda x, _: is_stateful(x))
         return self._add(tree, path, None)
+
+    def take_objects(self) -> Iterator[tuple[Path, Any]]:
+        """Remove and yield the objects, including any that are added meanwhile.
+
+        Optimizers come last, because they refer to the others' tensors.
+        """
+        while self.objects:
+            path = min(self.objects, key=lambda at: isinstance(self.objects[at], Optimizer))
+            yield path, self.objects.pop(path)
 
     def _add(self, node: Any, path: Path, entry: _Entry | None) -> Builder:
         if entry and (dealt := _dealt_out(entry)):

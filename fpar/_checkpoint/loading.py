@@ -43,7 +43,7 @@ def load_tree(job: Job, folder: FilePath, into: Any) -> Any:
             "of them the same folder."
         )
     build = contents.add(into)
-    objects = _add_objects(contents, stored)
+    objects = {at: _Object(own, at, contents, stored) for at, own in contents.take_objects()}
     keys = _match(contents, stored)
     _check_nothing_is_left(job, contents, stored, keys, may_skip=not _is_filled_whole(into))
     staged, read = stored.read(contents.tensors, [key for own in keys.values() for key in own])
@@ -116,16 +116,6 @@ class _Object:
     def load(self, values: dict[Path, Any]) -> None:
         """Give the object its state, whose tensors must have been filled."""
         self.value.load_state_dict(self._convert(self._build(values)))
-
-
-def _add_objects(contents: Contents, stored: files.Stored) -> dict[Path, _Object]:
-    """List the objects' states. Optimizers come last, because they refer to the others' tensors."""
-    objects = {}
-    while contents.objects:
-        is_optimizer = lambda path: isinstance(contents.objects[path], torch.optim.Optimizer)
-        path = min(contents.objects, key=is_optimizer)
-        objects[path] = _Object(contents.objects.pop(path), path, contents, stored)
-    return objects
 
 
 def _template(stored: files.Stored, path: Path, current: Any, new: _NewTensor) -> Any:

@@ -84,11 +84,9 @@ def _check_values_are_plain(contents: Contents) -> None:
 
 
 def _add_objects(contents: Contents) -> None:
-    """List the objects' states. Optimizers come last, because they refer to the others' tensors."""
-    while contents.objects:
-        is_optimizer = lambda path: isinstance(contents.objects[path], torch.optim.Optimizer)
-        path = min(contents.objects, key=is_optimizer)
-        if isinstance(own := contents.objects.pop(path), torch.optim.Optimizer):
+    """List the objects' states."""
+    for path, own in contents.take_objects():
+        if isinstance(own, torch.optim.Optimizer):
             contents.add(OptimizerState(own, path, contents).to_store(), path)
         else:
             is_module = isinstance(own, nn.Module)

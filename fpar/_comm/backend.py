@@ -68,9 +68,7 @@ class Backend(Moves):
 
     cpu_lanes = 0  # How many CPU lanes share this process's cores.
     is_distributed = False  # Whether the lanes are the processes of a job.
-    smallest_bucket: (
-        int  # The fewest bytes of sharded tensors that are worth a message of their own.
-    )
+    smallest_bucket: int  # The fewest bytes of sharded tensors that are worth a message.
 
     @abstractmethod
     def subset(self, lanes: Sequence[int], grid: Grid) -> Backend:

@@ -18,8 +18,9 @@ KEPT_COLLECTIVES = 500  # This is for each lane and call. Time in later ones cou
 _KEPT_NAMES = 5  # The most compiled functions to name.
 CALLER = -1  # The number of the caller's row in the timeline. A lane's row has the lane's number.
 
+_KEPT_COLLECTIVE_NAMES = 8  # The summary names this many collectives.
+
 # Calling a map and waking its lanes takes some hundreds of microseconds, whatever they then do.
-_KEPT_COLLECTIVE_NAMES = 8
 # Work that is shorter than this is not worth splitting.
 _MIN_USEFUL_SECONDS = 1e-3
 _BOTTLENECK_FRACTION = 0.15  # A cost is the bottleneck only if it takes this much of the time.

@@ -9,6 +9,7 @@ from fpar._lanes.state.table import StateTable
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
 from fpar._torch import transforms
+from fpar._torch.lazy import write_error
 from fpar._torch.memory import can_alias
 from fpar._trees.mapping import tree_leaves
 
@@ -42,7 +43,7 @@ class GatheredTensors:
     """The whole tensors that were made of some sharded ones, to which a write would be lost."""
 
     def __init__(self, argument: Argument, position: int) -> None:
-        self._name = (
+        self._what_happened = (
             f"{argument.plan.structure.caller}: fn modified a tensor of {argument.path(position)}"
         )
         self._tensors = tree_leaves(argument.leaves[position])
@@ -55,11 +56,7 @@ class GatheredTensors:
 
     def check_unchanged(self, state: StateTable | None) -> None:
         if self._marks() != self._before:
-            raise RuntimeError(
-                f"{self._name} in place, but it is sharded, so the function has only a temporary "
-                "copy of it. Clone it first, or leave it out of fpar.shard if it is state that the "
-                "function updates."
-            )
+            raise write_error(self._what_happened)
 
 
 def shared_tensors(delivery: Delivery, backend: Backend) -> Iterator[SharedTensors]:

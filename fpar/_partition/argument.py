@@ -75,7 +75,8 @@ class Argument:
                 continue
             same_lanes = flat_devices(held) == flat_devices(devices)
             # Entries that are not pieces of anything do not depend on the axes.
-            if same_lanes and type(held) is not Mesh and not _has_pieces(shards, stored=True):
+            is_divided = (layout := layout_of(shards)) and layout.is_divided
+            if same_lanes and type(held) is not Mesh and not is_divided:
                 continue
             remedy = "Shards never move: use the same devices, or gather them first."
             if same_lanes:
@@ -88,7 +89,7 @@ class Argument:
     def may_have_pieces(self) -> bool:
         """Whether any of its Shards have pieces of a tensor, or are on a mesh and do not say."""
         return any(
-            _has_pieces(shards) or (type(shards.devices) is Mesh and not layout_of(shards))
+            layout.has_splits if (layout := layout_of(shards)) else type(shards.devices) is Mesh
             for _, shards in self.shards()
         )
 
@@ -105,9 +106,3 @@ class Argument:
             elif type(leaf) is Shards and (inner := layout_of(leaf)):
                 found |= {path + rest: layout for rest, layout in inner.leaves.items()}
         return Layout(found)
-
-
-def _has_pieces(shards: Shards[Any], stored: bool = False) -> bool:
-    """Whether the lanes' functions see pieces, or with `stored`, whether the lanes hold any."""
-    layout = layout_of(shards)
-    return layout is not None and (layout.has_splits or (stored and bool(layout.storage_axes)))

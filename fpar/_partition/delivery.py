@@ -90,7 +90,7 @@ class Delivery:
     def replicas(self, lane: int) -> Iterator[Tensor]:
         """The lane's resident tensors whose layout says that they are replicas."""
         for position, shards in self.argument.shards():
-            if (layout := layout_of(shards)) and not (layout.has_splits or layout.storage_axes):
+            if (layout := layout_of(shards)) and not layout.is_divided:
                 yield from tree_leaves(self.leaves[lane][position])
 
     def _cut(self, positions: list[int], partition: Partition | None) -> list[Sequence[Any]]:

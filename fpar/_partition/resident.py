@@ -31,9 +31,8 @@ def resident_cuts(argument: Argument, lane: int, grid: Grid) -> frozenset[tuple[
         if (dims := plan.dims[position]) is not None and not is_weight:
             caller, entry = plan.structure.caller, entries(shards)[lane]
             layout = layout if grid.is_mesh else None
-            found |= _cuts.get(entry, Prefix(plan.option, dims), caller, path, grid, layout, lane)[
-                1
-            ]
+            _, cuts = _cuts.get(entry, Prefix(plan.option, dims), caller, path, grid, layout, lane)
+            found |= cuts
     return found
 
 

@@ -149,10 +149,8 @@ class Trial:
         made: dict[str, tuple[Any, Shards[Any]]] = {}
         pieces = self._scattered(params, "params", made) if self.pieces else params
         result = data_parallel(fn, pieces, inputs, self.devices, **options)
-        for path, (
-            whole,
-            shards,
-        ) in made.items():  # A Module may have updated the pieces of a buffer.
+        # A Module may have updated the pieces of a buffer.
+        for path, (whole, shards) in made.items():
             if isinstance(whole, Tensor):
                 with torch.no_grad():
                     whole.data.copy_(gather(shards, dim=self.pieces[path].dim))

@@ -39,13 +39,18 @@ class Source:
     def before_write(self, changes_shape: bool) -> None:
         """Keep the values from now on, because an op is about to change them."""
         if changes_shape or not self._is_copy:
-            raise RuntimeError(
-                f"{self.name}, or a view or cast of it, was modified in place, but it is sharded, "
-                "so the function has only a temporary copy of it. Clone it first, or leave it out "
-                "of fpar.shard if it is state that the function updates."
-            )
+            raise write_error(f"{self.name}, or a view or cast of it, was modified")
         kept = self.load()
         self.load = lambda: kept
+
+
+def write_error(what_happened: str) -> RuntimeError:
+    """Return the error for a write to a sharded tensor, given the start of its message."""
+    return RuntimeError(
+        f"{what_happened} in place, but it is sharded, so the function has only a temporary copy "
+        "of it. Clone it first, or leave it out of fpar.shard if it is state that the function "
+        "updates."
+    )
 
 
 class LazyTensor(Tensor):

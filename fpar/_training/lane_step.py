@@ -13,7 +13,7 @@ from torch import Tensor
 from fpar._comm.backend import Reducer
 from fpar._comm.gradients import take_gradients
 from fpar._comm.signature import Signature
-from fpar._devices.grid import with_axes
+from fpar._devices.grid import Axes, with_axes
 from fpar._devices.sums import add, add_reusing
 from fpar._devices.zeros import zeros_with_no_gradient
 from fpar._lanes.lane import Lane
@@ -146,13 +146,8 @@ class LaneStep:
         pieces = self._params.tensors[lane.index][self._params.replicas :]
         for group in self._params.piece_groups(lane.index):
             if grid.size(axes := grid.others(group.axes)) > 1:
-                communicator = lane.slice_over(axes)
-                action = with_axes("the sum of the gradients", communicator.grid)
                 own, leaves = [grads[k] for k in group.indices], [pieces[k] for k in group.indices]
-                with autocast_off():
-                    sums = communicator.sum_gradients(
-                        Signature(action, group.described), own, leaves
-                    )
+                sums = sum_along(lane, axes, own, leaves, group.described)
                 for k, total in zip(group.indices, sums):
                     grads[k] = total
         self.piece_grads = grads
@@ -197,6 +192,20 @@ class LaneStep:
     def _note(self, loss: Tensor, aux: Any) -> None:
         self.loss = self.loss + loss if self.aux else loss
         self.aux.append(aux)
+
+
+def sum_along(
+    lane: Lane,
+    axes: Axes,
+    grads: list[Tensor | None],
+    leaves: list[Tensor],
+    described: tuple[tuple[Any, ...], ...] = (),
+) -> list[Tensor | None]:
+    """Sum the leaves' gradients over the lane's slice. `described` is as in `Signature`."""
+    communicator = lane.slice_over(axes)
+    signature = Signature(with_axes("the sum of the gradients", communicator.grid), described)
+    with autocast_off():
+        return communicator.sum_gradients(signature, grads, leaves)
 
 
 def fresh_leaves(tensors: list[Tensor]) -> list[Tensor]:

@@ -55,7 +55,7 @@ def find_pieces(params: Argument) -> Pieces:
     """Return the resident tensors whose layout says that the lanes hold pieces of them."""
     found: Pieces = frozenset()
     for position, shards in params.shards():
-        if (layout := layout_of(shards)) and (layout.has_splits or layout.storage_axes):
+        if (layout := layout_of(shards)) and layout.is_divided:
             options = params.plan.resident[position], grid_of(shards.devices), depth() > 0
             found |= _pieces.get(entries(shards), _NO_PREFIX, layout, *options)[1]
     return found

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from fpar._comm.backend import Backend
-from fpar._comm.signature import Signature
 from fpar._devices import streams
-from fpar._devices.grid import Axes, with_axes
+from fpar._devices.grid import Axes
 from fpar._lanes.call import Call
 from fpar._lanes.lane import Lane
 from fpar._lanes.sharded import plan_entry
 from fpar._partition.argument import Argument
 from fpar._shards import Shards, entries, make_shards
-from fpar._torch.context import autocast_off
 from fpar._torch.graph import nodes_behind
+from fpar._training.lane_step import sum_along
 from fpar._training.loss import CALLER, bypassed
 from fpar._trees.reductions import accumulable
 
@@ -43,11 +42,8 @@ def sum_over_other_axes(backend: Backend, params: Argument, sums: Sums) -> None:
     def work(lane: Lane) -> None:
         own = sums[lane.index]
         for axes, paths in groups.items():
-            communicator = lane.slice_over(axes)
-            signature = Signature(with_axes("the sum of the gradients", communicator.grid))
             likes = [_like_a_sum(pieces[lane.index][path]) for path in paths]
-            with autocast_off():
-                totals = communicator.sum_gradients(signature, list(map(own.get, paths)), likes)
+            totals = sum_along(lane, axes, list(map(own.get, paths)), likes)
             own |= {path: total for path, total in zip(paths, totals) if total is not None}
 
     if groups:

@@ -113,6 +113,13 @@ def run_in_jax(module, devices):
     return json.loads(done.stdout)
 
 
+def assert_equals_jaxs(actual, jaxs):
+    assert actual.keys() == jaxs.keys()
+    for key, expected in jaxs.items():
+        assert np.shape(actual[key]) == np.shape(expected), key
+        np.testing.assert_allclose(actual[key], expected, rtol=1e-9, atol=1e-9, err_msg=key)
+
+
 @pytest.fixture(scope="module")
 def oracle():
     return run_in_jax(__name__, devices=4)
@@ -121,11 +128,7 @@ def oracle():
 @pytest.mark.slow
 @pytest.mark.parametrize("case", range(len(CASES)), ids=[name for name, _ in CASES])
 def test_values_and_derivatives_equal_jaxs(oracle, case):
-    actual = measure(with_fpar(), *CASES[case])
-    assert actual.keys() == oracle[case].keys()
-    for key, expected in oracle[case].items():
-        assert np.shape(actual[key]) == np.shape(expected), key
-        np.testing.assert_allclose(actual[key], expected, rtol=1e-9, atol=1e-9, err_msg=key)
+    assert_equals_jaxs(measure(with_fpar(), *CASES[case]), oracle[case])
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.collectives.test_against_jax import run_in_jax
+from tests.collectives.test_against_jax import assert_equals_jaxs, run_in_jax
 
 SHAPE = {"a": 2, "b": 2, "c": 2}
 # A layout has the axes that split each of two dimensions.
@@ -94,11 +94,7 @@ def oracle():
 @pytest.mark.slow
 @pytest.mark.parametrize("case", range(len(CASES)), ids=[case[0] for case in CASES])
 def test_values_and_outer_derivatives_equal_jaxs(oracle, case):
-    actual = measure(with_fpar(), *CASES[case])
-    assert actual.keys() == oracle[case].keys()
-    for key, expected in oracle[case].items():
-        assert np.shape(actual[key]) == np.shape(expected), key
-        np.testing.assert_allclose(actual[key], expected, rtol=1e-9, atol=1e-9, err_msg=key)
+    assert_equals_jaxs(measure(with_fpar(), *CASES[case]), oracle[case])
 
 
 if __name__ == "__main__":

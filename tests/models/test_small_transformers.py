@@ -32,6 +32,11 @@ def model(request):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
+def enable_checkpointing(model):
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)()
+
+
 def retrained(model):
     twin = copy.deepcopy(model)
     for p in twin.parameters():
@@ -43,8 +48,7 @@ def retrained(model):
 def test_hidden_states_and_gradients_match(model, checkpointing):
     twin, params = retrained(model)
     if checkpointing:
-        enable = getattr(model, "activation_checkpointing_enable", None)
-        (enable or model.gradient_checkpointing_enable)()
+        enable_checkpointing(model)
     ids, f = torch.randint(1, 23, (7, 5)), fpar.functional(model)
 
     def fn(params, ids):
@@ -72,8 +76,7 @@ def test_generate_matches(model):
 def test_a_sharded_step_matches_without_the_modules_own_weights(model, checkpointing):
     twin, params = retrained(model)
     if checkpointing:
-        enable = getattr(model, "activation_checkpointing_enable", None)
-        (enable or model.gradient_checkpointing_enable)()
+        enable_checkpointing(model)
     for param in model.parameters():
         param.data = torch.empty(0)
     ids, f = torch.randint(1, 23, (7, 5)), fpar.functional(model)
