@@ -48,6 +48,12 @@ class Reducer(Protocol):
         A gradient is None if no lane had one.
         """
 
+    def copies(self) -> dict[int, dict[int, Tensor]]:
+        """After `result`, the copies of gradients that lanes have already, by position and lane.
+
+        Each has memory that no other lane's copy uses. The caller makes any others that it needs.
+        """
+
 
 class Communicators(Protocol):
     """Connects the lanes to each other for one run. A communicator is made when it is needed."""
@@ -84,8 +90,12 @@ class Backend(Moves):
         """
 
     @abstractmethod
-    def reducer(self) -> Reducer:
-        """A new reducer, for one training step."""
+    def reducer(self, resident: range) -> Reducer:
+        """A new reducer, for one training step.
+
+        Args:
+            resident: The positions of the replicas whose gradients every lane will want a copy of.
+        """
 
     @abstractmethod
     def piece_exchange(

@@ -36,7 +36,7 @@ class ThreadBackend(LocalMoves, Backend):
     def communicators(self, seeds: Seeds | None) -> Communicators:
         return ThreadCommunicators(len(self.places))
 
-    def reducer(self) -> Reducer:
+    def reducer(self, resident: range) -> Reducer:
         return ThreadReducer(self._places, current(self.output_device))
 
     def piece_exchange(

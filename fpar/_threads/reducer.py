@@ -73,6 +73,9 @@ class ThreadReducer:
             sums[rows.table] = add_rows(sums[rows.table], rows, self._leaves[rows.table])
         return loss, sums
 
+    def copies(self) -> dict[int, dict[int, Tensor]]:
+        return {}
+
     def _backward_and_add(
         self, lane: int, loss: Tensor, scale: float, leaves: list[Tensor], pieces: list[Tensor]
     ) -> None:

@@ -35,6 +35,7 @@ class Parameters:
     Attributes:
         tensors: That list, by lane.
         replicas: How many of the tensors are replicas.
+        resident: The positions of the replicas that came from Shards.
         has_pieces: Whether any lane, in any process, has a piece.
     """
 
@@ -50,6 +51,7 @@ class Parameters:
         if plan.resident:
             self._open_shards(delivery, pieces)
         self.replicas = len(plan.tensors) + len(self._resident[min(self._leaves)].replicas)
+        self.resident = range(len(plan.tensors), self.replicas)
         self.tensors = {
             lane: list(map(leaves.__getitem__, self._positions[lane]))
             for lane, leaves in self._leaves.items()

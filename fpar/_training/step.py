@@ -96,7 +96,7 @@ class Step:
                 steps[i] = LaneStep(fn, self.has_aux, parameters, schedule[i], shards[i], others)
             if arguments[0].plan.resident and self._replica_check_is_due(call, pieces):
                 call.flags.add(_CHECK_REPLICAS)
-            reducer = call.backend.reducer() if detached else None
+            reducer = call.backend.reducer(parameters.resident) if detached else None
             aux = self._run_lanes(call, parameters, steps, reducer)
             with span("move", "reduce"):
                 value, grads = self._reduce(call, parameters, steps, reducer)

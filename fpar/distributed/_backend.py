@@ -182,7 +182,7 @@ class ProcessBackend(Backend):
         self._call.start_lanes(slice_groups(self.grid, self._processes.ranks, processes), seeds)
         return ProcessCommunicators(self._transport, self._call.tokens)
 
-    def reducer(self) -> Reducer:
+    def reducer(self, resident: range) -> Reducer:
         op = self._op(moves.Reduce, "summing the gradients")
         return BucketReducer(self, self._call, self._transport, op)
 

@@ -120,6 +120,9 @@ class BucketReducer:
         reports = [self._call.reports[rank] for rank in self._transport.ranks]
         return self._total_loss(), self._gradients(reports)
 
+    def copies(self) -> dict[int, dict[int, Tensor]]:
+        return {}
+
     def _total_loss(self) -> Tensor:
         if "loss" in self._call.report:
             return add_up(self.losses())
