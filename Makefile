@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -q
 PARALLEL := $(PYTEST) -n $(WORKERS) --dist=loadfile --no-loadscope-reorder
 
 .PHONY: demo test-quick test test-native test-gloo test-sim test-pretrained test-inductor
-.PHONY: test-compiled test-hosts test-mutations test-versions lint docs notebooks package bench
+.PHONY: test-compiled test-gpu test-hosts test-mutations test-versions lint docs notebooks package bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/digits.py
@@ -45,6 +45,10 @@ test-compiled: $(VENV)/.test
 # Needs g++.
 test-inductor: $(VENV)/.test
 	$(PYTEST) -m inductor
+
+# Needs a CUDA card, and fails without one.
+test-gpu: $(VENV)/.test
+	$(BIN)/python -m tests.gpu
 
 # Two hosts in network namespaces. Needs root and iproute2.
 test-hosts: $(VENV)/.test
