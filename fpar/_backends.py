@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -17,6 +17,9 @@ from fpar._trees.structure import flatten
 from fpar.distributed._backend import announce_failure, process_backend
 from fpar.distributed._devices import ProcessDevices
 
+# Given a call's arguments, returns its devices, or None for `fpar.devices()`.
+ChooseDevices = Callable[[Sequence[Argument]], Devices | None]
+
 
 def open_backend(
     caller: str,
@@ -26,6 +29,7 @@ def open_backend(
     options: Mapping[str, object] | None = None,
     *,
     from_first_process: bool = False,
+    choose: ChooseDevices | None = None,
 ) -> Backend:
     """The back end for a user's `devices`, which default to those of the arguments' Shards.
 
@@ -35,6 +39,7 @@ def open_backend(
         options: The call's options that decide what is sent or what it means, by name.
         from_first_process: The processes' tensors may have different values. The lanes get those
             of the first process.
+        choose: Decides the devices if the user gave neither devices nor Shards.
     """
     resident = [argument for argument in arguments if argument.plan.resident]
     if devices is None and resident:
@@ -42,6 +47,8 @@ def open_backend(
             for _, shards in argument.shards():
                 if devices is None or (type(devices) is not Mesh and type(shards.devices) is Mesh):
                     devices = shards.devices
+    elif devices is None and choose is not None:
+        devices = choose(arguments)
     devices = resolve_mesh(devices, caller)
     for argument in resident:
         argument.check_resident_on(devices)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._backends import Preparing, open_backend
+from fpar._backends import ChooseDevices, Preparing, open_backend
 from fpar._comm.backend import Backend, Reducer
 from fpar._comm.moves import LocalMoves
 from fpar._devices import streams
@@ -67,7 +67,13 @@ class Step:
     replica_check: ReplicaCheck = dataclasses.field(default_factory=ReplicaCheck)
 
     def run(
-        self, params: Any, inputs: Any, rest: Any, kwargs: dict[str, Any], detached: bool
+        self,
+        params: Any,
+        inputs: Any,
+        rest: Any,
+        kwargs: dict[str, Any],
+        detached: bool,
+        choose: ChooseDevices | None = None,
     ) -> tuple[Any, Any]:
         """The gradients and the value. Unless they are `detached`, they are differentiable."""
         with Preparing(CALLER, self.devices, params, inputs, rest, kwargs):
@@ -81,7 +87,9 @@ class Step:
                 unshard(arguments)
             pieces = find_pieces(arguments[0])
             options = self._common_options(detached, pieces)
-            everyone = open_backend(CALLER, self.devices, self.streams, arguments, options)
+            everyone = open_backend(
+                CALLER, self.devices, self.streams, arguments, options, choose=choose
+            )
             check_axes(self.aux_rules.dims, everyone.grid, CALLER)
         with (
             everyone,
