@@ -60,14 +60,51 @@ class FlatLayout:
         return views
 
     def pack(
-        self, tensors: Sequence[Tensor], device: torch.device, pin_memory: bool = False
+        self, tensors: Sequence[Tensor | None], device: torch.device, pin_memory: bool = False
     ) -> Tensor:
-        """Copy tensors of one dtype into a new buffer of that dtype. The padding is zero."""
+        """Copy tensors of one dtype into a new buffer. The padding, and any None, is zeros."""
         dtype = self._specs[0].dtype
         length = self.nbytes // dtype.itemsize
         flat = torch.zeros(length, dtype=dtype, device=device, pin_memory=pin_memory)
-        copy_each(self.views(flat), list(tensors))
+        if pairs := [(view, t) for view, t in zip(self.views(flat), tensors) if t is not None]:
+            copy_each([view for view, _ in pairs], [tensor for _, tensor in pairs])
         return flat
+
+
+def flatten(
+    tensors: Sequence[Tensor | None],
+    specs: Sequence[TensorSpec],
+    device: torch.device,
+    *,
+    copy: bool = False,
+) -> Tensor:
+    """Return a vector that holds the tensors as `specs` lay them out, with zeros for None.
+
+    Unless `copy` is set, that is a view if there is one tensor and it is laid out so already.
+    """
+    (first, *others), spec = tensors, specs[0]
+    if (
+        not (others or copy or first is None)
+        and is_ordinary(first)
+        and first.stride() == spec.strides
+    ):
+        return first.as_strided([first.numel()], [1])
+    return _layout_for_sum(specs).pack(tensors, device)
+
+
+def unflatten(flat: Tensor, specs: Sequence[TensorSpec]) -> list[Tensor]:
+    """Undo `flatten`. The tensors use the vector's memory, but each counts its own versions."""
+    return [view.data for view in _layout_for_sum(specs).views(flat)]
+
+
+def _layout_for_sum(specs: Sequence[TensorSpec]) -> FlatLayout:
+    # A single tensor gets no padding, so that its copy is as long as a view of it.
+    return FlatLayout(specs, _ALIGNMENT if len(specs) > 1 else specs[0].dtype.itemsize)
+
+
+def can_pack(tensor: Tensor) -> bool:
+    """Return whether the tensor has elements, and a fused copy can put them in a flat buffer."""
+    return tensor.dtype in _FUSED and is_ordinary(tensor) and tensor.numel() > 0
 
 
 def group_for_transfer(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -76,28 +113,40 @@ def group_for_transfer(tensors: Sequence[Tensor]) -> list[list[int]]:
     Small, ordinary tensors are grouped by dtype. Every other tensor is in a group of its own.
     """
     alone: list[list[int]] = []
-    by_dtype: dict[torch.dtype, list[int]] = {}
+    small: list[int] = []
     for position, tensor in enumerate(tensors):
-        if tensor.dtype in _FUSED and is_ordinary(tensor) and 0 < tensor.nbytes <= MAX_PACKED_BYTES:
-            by_dtype.setdefault(tensor.dtype, []).append(position)
+        if can_pack(tensor) and tensor.nbytes <= MAX_PACKED_BYTES:
+            small.append(position)
         else:
             alone.append([position])
-    return alone + [bucket for alike in by_dtype.values() for bucket in buckets(alike, tensors)]
+    return alone + buckets_by_dtype(small, tensors)
 
 
-def buckets(positions: Iterable[int], tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Divide `positions`, in order, into lists whose tensors hold at most `BUCKET_BYTES` bytes.
+def buckets_by_dtype(
+    positions: Iterable[int], tensors: Sequence[Tensor], limit: int | None = None
+) -> list[list[int]]:
+    """Like `buckets`, but the tensors of each list have one dtype."""
+    by_dtype: dict[torch.dtype, list[int]] = {}
+    for position in positions:
+        by_dtype.setdefault(tensors[position].dtype, []).append(position)
+    return [bucket for alike in by_dtype.values() for bucket in buckets(alike, tensors, limit)]
 
-    A tensor that is larger than that gets a list to itself.
+
+def buckets(
+    positions: Iterable[int], tensors: Sequence[Tensor], limit: int | None = None
+) -> Iterator[list[int]]:
+    """Divide `positions`, in order, into lists whose tensors hold at most `limit` bytes.
+
+    The default is `BUCKET_BYTES`. A tensor that is larger than the limit gets a list to itself.
     """
     bucket: list[int] = []
-    room = BUCKET_BYTES
+    room = limit = limit or BUCKET_BYTES
     for position in positions:
         tensor = tensors[position]
         size = _round_up(tensor.numel() * tensor.itemsize, _ALIGNMENT)  # Sparse has no `nbytes`.
         if bucket and size > room:
             yield bucket
-            bucket, room = [], BUCKET_BYTES
+            bucket, room = [], limit
         bucket.append(position)
         room -= size
     if bucket:

@@ -34,9 +34,9 @@ class Place(NamedTuple):
 
 
 CPU_PLACE = Place(CPU)
-# The numbers of the side streams for copies from the CPU, for `prefetch` and for sharded tensors.
-# The side streams on which lanes run are numbered from 1.
-INBOUND, PREFETCH, GATHER = 0, -1, -2
+# The numbers of the side streams for copies from the CPU, for `prefetch`, for sharded tensors and
+# for sums across cards. The side streams on which lanes run are numbered from 1.
+INBOUND, PREFETCH, GATHER, SEND, RECEIVE = 0, -1, -2, -3, -4
 _NO_STREAM = contextlib.nullcontext()
 _thread = threading.local()
 
@@ -98,6 +98,15 @@ def on(place: Place) -> AbstractContextManager[object]:
     """Return a context in which the place's device and stream are current."""
     stream = place.stream
     return _NO_STREAM if stream is None else _on(stream, place.caller is not None)
+
+
+@contextlib.contextmanager
+def on_all(places: Iterable[Place]) -> Iterator[None]:
+    """Return a context in which each place's stream is the current one for its device."""
+    with contextlib.ExitStack() as stack:
+        for place in places:
+            stack.enter_context(on(place))
+        yield
 
 
 @contextlib.contextmanager

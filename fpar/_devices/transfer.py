@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fpar._devices import streams
 from fpar._devices.copies import copy_tensors
 from fpar._devices.packing import buckets
+from fpar._devices.relay import Hop, relay_tree
 from fpar._devices.stream_gradients import link_across, record_grad_stream
 from fpar._devices.streams import Place
 from fpar._devices.sums import RunningSums
@@ -127,16 +128,27 @@ def _send(
     if not copy and len(targets) == 1 and targets[0][:2] == source[:2]:  # The device and stream.
         return [list(tensors)]
     with streams.on(source):  # Peeling off a transform adds views to the graph, on this stream.
-        return apply(kind(source, targets, copy, guard, non_blocking), [list(tensors)])
+        op = kind(source, targets, copy, guard, non_blocking, relay_tree(tensors, source, targets))
+        return apply(op, [list(tensors)])
 
 
 class _Broadcast(LocalLinear):
-    """Copy one column, whose tensors are on one device, to each of the targets."""
+    """Copy one column, whose tensors are on one device, to each of the targets.
+
+    Args:
+        hops: The copies that cards make to each other. The source sends to any other devices.
+    """
 
     def __init__(
-        self, source: Place, targets: Sequence[Place], copy: bool, guard: bool, non_blocking: bool
+        self,
+        source: Place,
+        targets: Sequence[Place],
+        copy: bool,
+        guard: bool,
+        non_blocking: bool,
+        hops: Sequence[Hop] = (),
     ) -> None:
-        self.source, self.targets = source, targets
+        self.source, self.targets, self.hops = source, targets, hops
         self.copy, self.guard, self.non_blocking = copy, guard, non_blocking
 
     def copies_to(self, target: Place) -> bool:
@@ -149,10 +161,14 @@ class _Broadcast(LocalLinear):
         (tensors,) = columns
         # The tensors are sent to each device once, and its other lanes get them from there.
         nearest = {self.source.device: (tensors, self.source)}
+        relayed = {self.source.device: tensors}
+        for sender, receiver in self.hops:
+            relayed[receiver.device] = copy_tensors(relayed[sender.device], sender, receiver)
         outputs = []
         for target in self.targets:
             if target.device not in nearest:
-                arrived = copy_tensors(tensors, self.source, target, self.non_blocking)
+                if (arrived := relayed.get(target.device)) is None:
+                    arrived = copy_tensors(tensors, self.source, target, self.non_blocking)
                 nearest[target.device] = arrived, target
             elif self.copy:
                 arrived = copy_tensors(*nearest[target.device], target)
@@ -164,22 +180,32 @@ class _Broadcast(LocalLinear):
         return outputs
 
     def transpose(self, grads: Gradients) -> Gradients:
-        return [reduce(grads, self.targets, self.source)]
+        parts, places = list(grads), list(self.targets)
+        adders = [place.device for place in places]  # The card that adds each part to others.
+        for sender, receiver in reversed(self.hops):
+            own = [k for k, adder in enumerate(adders) if adder == receiver.device]
+            total = reduce([parts[k] for k in own], [places[k] for k in own], receiver)
+            for k in reversed(own):
+                del parts[k], places[k], adders[k]
+            parts.append(total)
+            places.append(receiver)
+            adders.append(sender.device)
+        return [reduce(parts, places, self.source)]
 
     def record(self, inputs: Columns, outputs: Columns) -> Columns:
         (tensors,) = inputs
         guarded = tensors if self.guard and any(map(self.copies_to, self.targets)) else []
         versions = _users_versions(guarded)
 
-        def backward(grads: Gradients) -> list[Any]:
+        def backward(grads: Gradients) -> Gradients:
             for i, (then, now) in enumerate(zip(versions, _users_versions(guarded))):
                 if then != now and any(column[i] is not None for column in grads):
                     raise _stale(guarded[i])
-            return self.transpose(grads)[0]
+            return self.transpose(grads)
 
         if all(place.stream is None for place in (self.source, *self.targets)):
-            return link_columns(lambda grads: [backward(grads)], inputs, outputs)
-        return link_across(backward, tensors, self.source, outputs, self.targets)
+            return link_columns(backward, inputs, outputs)
+        return link_across(backward, inputs, [self.source], outputs, self.targets)
 
 
 class _Move(_Broadcast):

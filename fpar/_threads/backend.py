@@ -37,7 +37,7 @@ class ThreadBackend(LocalMoves, Backend):
         return ThreadCommunicators(len(self.places))
 
     def reducer(self, resident: range) -> Reducer:
-        return ThreadReducer(self._places, current(self.output_device))
+        return ThreadReducer(self._places, current(self.output_device), resident)
 
     def piece_exchange(
         self, store: Store, active: Sequence[int], has_gradients: bool

@@ -22,6 +22,7 @@ from torch import Tensor
 from fpar._comm.communicator import BackendCommunicator
 from fpar._comm.primitives import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from fpar._comm.signature import Signature
+from fpar._devices.all_reduce import all_reduce
 from fpar._devices.grid import Grid
 from fpar._devices.streams import Place, current
 from fpar._devices.transfer import broadcast, move, reduce
@@ -185,10 +186,10 @@ def _outputs(
 ) -> list[Columns]:
     """Every lane's output columns, given every lane's input columns, by differentiable moves."""
     match ops[0]:
+        case AllReduce() if len(places) == 1:
+            return [[_sum(inputs[0], places, places[0])]]
         case AllReduce():
-            sums = _sum([column for (column,) in inputs], places, places[0])
-            copies = broadcast(sums, places[1:], places[0], copy=True) if len(places) > 1 else []
-            return [[column] for column in (sums, *copies)]
+            return [[sums] for sums in all_reduce([column for (column,) in inputs], places)]
         case AllGather():
             sent = [broadcast(own, places, at, copy=True) for (own,), at in zip(inputs, places)]
             return list(map(list, zip(*sent)))

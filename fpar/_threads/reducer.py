@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -11,19 +12,23 @@ from torch import Tensor
 
 from fpar._comm.gradients import take_gradients
 from fpar._devices.streams import CPU_PLACE, Place
-from fpar._devices.sums import add_reusing, add_rows
+from fpar._devices.sums import add, add_reusing, add_rows
 from fpar._devices.transfer import move, reduce
+from fpar._threads.card_buckets import CardBuckets
 from fpar._torch.engine import backward_into
 from fpar._torch.lookups import Rows, lookups_as_rows
 
 # Below this many elements, a hook costs more time than adding during backward saves.
 _LARGE = 1 << 16
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class ThreadReducer:
     """See `Reducer`. The caller adds the lanes' gradients after backward, on the output device.
 
-    CPU lanes add their large gradients earlier, during backward, so that each duplicate is freed at
+    Lanes on several cards sum their dense gradients during backward instead, in `CardBuckets`.
+
+    CPU lanes add their large gradients during backward too, so that each duplicate is freed at
     once. That is a tree reduction: in each pair of lanes, the later one adds both gradients and
     passes the sum up. So nobody waits, and timing cannot change the result.
 
@@ -32,9 +37,13 @@ class ThreadReducer:
     caller could use every core.
     """
 
-    def __init__(self, places: Sequence[Place], output: Place) -> None:
+    def __init__(self, places: Sequence[Place], output: Place, resident: range) -> None:
         self._places, self._output = places, output
         self._on_cpu = output is CPU_PLACE and places.count(CPU_PLACE) == len(places)
+        self._resident, self._buckets = resident, None
+        if not self._on_cpu and _on_several_cards(places):
+            self._buckets = CardBuckets(places, resident)
+        self._copies: dict[int, dict[int, Tensor]] = {}
         # For each lane, the gradients that it has not added yet, and then its loss.
         self._parts: list[list[Tensor | None]] = [[]] * len(places)
         # A gradient that waits for its pair, by leaf, level of the tree and pair within the level.
@@ -55,7 +64,8 @@ class ThreadReducer:
         if self._on_cpu and max(map(Tensor.numel, replicas), default=0) >= _LARGE:
             self._backward_and_add(lane, loss, scale, replicas, pieces)
         else:
-            backward_into(replicas + pieces, loss, scale)
+            with self._buckets.collecting(lane, replicas) if self._buckets else _NO_CONTEXT:
+                backward_into(replicas + pieces, loss, scale)
         self._parts[lane] = take_gradients(replicas)
 
     def add_loss(self, lane: int, loss: Tensor) -> None:
@@ -71,10 +81,20 @@ class ThreadReducer:
             sums[i] = grad
         for rows in chain(*self._lookups):
             sums[rows.table] = add_rows(sums[rows.table], rows, self._leaves[rows.table])
+        if self._buckets:
+            self._add_buckets(self._buckets.sums(), sums)
         return loss, sums
 
     def copies(self) -> dict[int, dict[int, Tensor]]:
-        return {}
+        return self._copies
+
+    def _add_buckets(self, found: dict[int, dict[int, Tensor]], sums: list[Tensor | None]) -> None:
+        """Add what the cards have summed, which is by leaf and lane, to the other sums."""
+        firsts = move([by_lane[0] for by_lane in found.values()], self._output, self._places[0])
+        for (i, by_lane), first in zip(found.items(), firsts):
+            if sums[i] is None and i in self._resident:
+                self._copies[i] = by_lane
+            sums[i] = add(first, sums[i])
 
     def _backward_and_add(
         self, lane: int, loss: Tensor, scale: float, leaves: list[Tensor], pieces: list[Tensor]
@@ -112,3 +132,8 @@ class ThreadReducer:
                 box = [add_reusing(theirs, ours) if position % 2 else add_reusing(ours, theirs)]
             position, width = position // 2, (width + 1) // 2
         self._finished[leaf] = box[0]
+
+
+def _on_several_cards(places: Sequence[Place]) -> bool:
+    has_streams = all(place.stream is not None for place in places)
+    return has_streams and len({place.device for place in places}) > 1

@@ -21,6 +21,7 @@ from fpar._training.resident import PieceGroup, Pieces, ResidentPlan, open_entri
 
 _device_of = attrgetter("device")
 _NO_SHARDS = ResidentPlan()
+Copies = Mapping[int, Mapping[int, Tensor]]  # Summed gradients, by position and then by lane.
 
 
 class Parameters:
@@ -88,6 +89,7 @@ class Parameters:
     def gradients(
         self,
         summed: list[Tensor | None],
+        copies: Copies,
         pieces: Mapping[int, Sequence[Tensor | None]],
         moves: Moves,
         sharded: Mapping[int, Shards[Any]],
@@ -96,6 +98,7 @@ class Parameters:
 
         Args:
             summed: The replicas' gradients, on the output device.
+            copies: Those that every lane has a copy of already. If there are any, no lane is idle.
             pieces: Each lane's gradients of its pieces. Unless all are None, no lane is idle.
             moves: For all lanes, including any that were idle.
             sharded: The gradients of the Shards from `fpar.shard`, by position.
@@ -108,7 +111,7 @@ class Parameters:
         for device in set(map(_device_of, params)) - {moves.output_device}:
             _move_gradients(leaves, plan.tensors, params, device)
         if len(plan.resident) > len(sharded):
-            trees = self._resident_gradients(summed[len(plan.tensors) :], pieces, moves)
+            trees = self._resident_gradients(summed, copies, pieces, moves)
             for k, (position, shards) in enumerate(argument.shards()):
                 values = {lane: own[k] for lane, own in trees.items()}
                 leaves[position] = make_shards(values, shards.devices, layout_of(shards))
@@ -121,20 +124,21 @@ class Parameters:
     def _resident_gradients(
         self,
         summed: list[Tensor | None],
+        copies: Copies,
         pieces: Mapping[int, Sequence[Tensor | None]],
         moves: Moves,
     ) -> dict[int, list[Any]]:
         """Each lane's entries, with copies of the summed gradients and with the lane's own."""
-        present = {k: grad for k, grad in enumerate(summed) if grad is not None}
+        missing = {i: g for i in self.resident if i not in copies and (g := summed[i]) is not None}
         trees, first = {}, min(self._leaves)
-        for lane, copies in moves.broadcast(list(present.values()), copy=True).items():
+        for lane, sent in moves.broadcast(list(missing.values()), copy=True).items():
             # Lanes are numbered anew if some are idle. They then all have the same plan.
             like = lane if self._leaves.keys() == moves.places.keys() else first
-            positions = self._positions[like][len(self._argument.plan.tensors) :]
             leaves: list[Any] = [None] * len(self._leaves[like])
-            own = enumerate(pieces.get(lane, ()), len(summed))
-            for k, grad in chain(zip(present, copies), own):
-                leaves[positions[k]] = grad
+            kept = [(i, by_lane[lane]) for i, by_lane in copies.items()]
+            own = enumerate(pieces.get(lane, ()), self.replicas)
+            for i, grad in chain(zip(missing, sent), kept, own):
+                leaves[self._positions[like][i]] = grad
             trees[lane] = moves.from_lane(lane, self._build_entries(like, leaves))
         return trees
 

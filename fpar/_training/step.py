@@ -37,7 +37,7 @@ from fpar._spans import span
 from fpar._torch.lazy import LazyTensor
 from fpar._training.lane_step import LaneStep, MicroBatch, fresh_leaves
 from fpar._training.loss import CALLER, check_not_bypassed, require_same_loss, warn_of_same_loss
-from fpar._training.parameters import Parameters
+from fpar._training.parameters import Copies, Parameters
 from fpar._training.replicas import ReplicaCheck
 from fpar._training.resident import Pieces, find_pieces
 from fpar._training.sharded import check_pieces_are_used, sharded_gradients, sum_over_other_axes
@@ -107,12 +107,13 @@ class Step:
             reducer = call.backend.reducer(parameters.resident) if detached else None
             aux = self._run_lanes(call, parameters, steps, reducer)
             with span("move", "reduce"):
-                value, grads = self._reduce(call, parameters, steps, reducer)
-                if self.has_aux:
-                    value = value, self._join_aux(call, aux, schedule)
+                loss, grads, copies = self._reduce(call, parameters, steps, reducer)
+                if len(call.backend.devices) < len(everyone.devices):  # Idle lanes have no copies.
+                    copies = {}
+                value = (loss, self._join_aux(call, aux, schedule)) if self.has_aux else loss
                 piece_grads = {i: step.piece_grads for i, step in steps.items()}
                 sharded = self._sharded_gradients(call, everyone, steps, parameters.replicas > 0)
-                grads = parameters.gradients(grads, piece_grads, everyone, sharded)
+                grads = parameters.gradients(grads, copies, piece_grads, everyone, sharded)
             if _CHECK_REPLICAS in call.flags:
                 self.replica_check.run(call.backend, arguments[0], parameters)
             return grads, value
@@ -226,20 +227,23 @@ class Step:
 
     def _reduce(
         self, call: Call, params: Parameters, steps: dict[int, LaneStep], reducer: Reducer | None
-    ) -> tuple[Any, Any]:
-        """The total loss and the replicas' gradients, on the output device."""
+    ) -> tuple[Tensor, list[Tensor | None], Copies]:
+        """The total loss and the replicas' gradients on the output device, and lanes' copies."""
         backend, lane = call.backend, min(steps)
         tensors, last_loss = params.tensors[lane], steps[lane].last_loss
         if call.grid.is_mesh:
             _check_losses(call, steps, reducer)
         loss, grads = reducer.result() if reducer else _reduce_kept(backend, params, steps)
+        copies = reducer.copies() if reducer else {}
         if type(None) in (kinds := set(map(type, grads))):
             if reducer and len(kinds) == 1 and len(grads) == len(tensors):
                 argument = call.arguments[0]
                 check_not_bypassed(last_loss, argument.leaves, argument.plan.structure.paths())
             if self.materialize:
+                unused = [i for i in params.resident if grads[i] is None]
+                copies = {**copies, **{i: _zeros_in_lanes(backend, params, i) for i in unused}}
                 grads = _materialized(grads, tensors, backend.output_device)
-        return loss.to(last_loss.dtype), grads
+        return loss.to(last_loss.dtype), grads, copies
 
 
 @functools.lru_cache(maxsize=64)
@@ -306,6 +310,15 @@ def _reduce_kept(
                 zero, step = zeros_with_no_gradient(total)[0], steps[lane]
                 step.piece_grads = [g if g is None else g + zero.to(g) for g in step.piece_grads]
     return loss, [grad if any(flags) else None for grad, flags in zip(sums, zip(*used))]
+
+
+def _zeros_in_lanes(backend: Backend, params: Parameters, position: int) -> dict[int, Tensor]:
+    """Each lane's gradient of a replica that no lane used. It would be a waste to send zeros."""
+    zeros = {}
+    for lane, place in backend.places.items():
+        with streams.on(place):
+            zeros[lane] = torch.zeros_like(params.tensors[lane][position], device=place.device)
+    return zeros
 
 
 def _materialized(

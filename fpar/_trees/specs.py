@@ -20,6 +20,11 @@ class TensorSpec(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int] | None = None
 
+    @classmethod
+    def like(cls, tensor: Tensor) -> TensorSpec:
+        """Return the spec of a copy of a strided tensor that keeps its memory format."""
+        return cls(tensor.dtype, tensor.shape, dense_strides(tensor))
+
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """Return the strides of a copy of a strided tensor that keeps its memory format."""

@@ -188,3 +188,24 @@ def test_pieces_may_be_overwritten_after_a_fetch_that_no_lane_waited_for():
     with torch.no_grad():
         fpar.parallel_apply(lambda params: (params[0] + 1).shape, pieces)
     assert [piece.add_(1).tolist() for piece in fpar.tree_leaves(pieces)] == [[2, 2]] * 4
+
+
+def test_gradients_that_cards_sum_on_side_streams_are_ready_and_may_be_freed():
+    step = fpar.grad_and_value(lambda w, x: w.sum() * x.sum(), reduction="sum")
+    grads, _ = step(fpar.replicate(ones(), [A, B]), ones())
+    assert [grad.tolist() for grad in grads] == [[4] * 4] * 2
+
+
+def test_a_gradient_from_a_stream_of_the_functions_own_is_ready_when_it_is_packed():
+    def loss(w, x):
+        lanes, own = torch.accelerator.current_stream(), torch.Stream(x.device)
+        own.wait_stream(lanes)
+        with own:
+            total = w.sum() * 2
+        lanes.wait_stream(own)
+        total.record_stream(lanes)
+        return total + x.sum()
+
+    params = fpar.replicate(torch.ones(1 << 17), [A, B])
+    grads, _ = fpar.grad_and_value(loss, reduction="sum")(params, ones())
+    assert grads[1][-1].item() == 4

@@ -11,13 +11,14 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fpar._comm.backend import Backend
 from fpar._devices import streams
+from fpar._devices.streams import Place
 from fpar._devices.transfer import move
 from fpar._lanes.state import messages
 from fpar._lanes.state.arguments import Delivered, LaneArguments
@@ -33,6 +34,15 @@ from fpar._torch.transforms import is_batched, rewrapped, unwrapped, versions
 if TYPE_CHECKING:
     from fpar._lanes.lane import Lane
     from fpar._lanes.state.lane_state import LaneState
+
+
+class _Missing(NamedTuple):
+    """A copy that a lane needs in place of `base`, to be made from `source` in `place`."""
+
+    entry: Entry
+    base: Tensor
+    source: Tensor
+    place: Place
 
 
 class StateTable:
@@ -127,7 +137,8 @@ class StateTable:
         """Return the lane's copy of each plain tensor, and make the copies that it lacks."""
         with self._lock:
             with without_modes():
-                copies = [self._copy(lane, *each) for each in zip(bases, labels, shared)]
+                found = [self._find(lane, *each) for each in zip(bases, labels, shared)]
+                copies = self._make_missing(lane, found)
             arguments = self.arguments.origins(lane.index)
             for base, copy in zip(bases, copies):
                 if id(base) in arguments and copy is not base and not base.requires_grad:
@@ -150,10 +161,13 @@ class StateTable:
                 self._remember(lane.index, entry, copy, base)
         return copy
 
-    def _copy(
+    def _find(
         self, lane: Lane, base: Tensor, label: Label, shared: bool, direct: bool = True
-    ) -> Tensor:
-        """Return the lane's copy of `base`. With `direct`, a map's only lane needs no copy."""
+    ) -> Tensor | _Missing:
+        """Return the lane's copy of `base`, or else how to make it.
+
+        With `direct`, a map's only lane needs no copy.
+        """
         index, is_alone = lane.index, len(self.backend.devices) == 1
         if entry := self.entry_of(index, base):
             return entry.copies[index]
@@ -189,11 +203,31 @@ class StateTable:
             # The Module may free the target's memory by assigning to `.data`, on the lane's stream.
             streams.record([target], lane.place)
         elif base.device == lane.device and entry.before is original:
-            (copy,) = move([base], lane.place, lane.place, copy=True)
+            return _Missing(entry, base, base, lane.place)
         else:
-            (copy,) = move([entry.before], lane.place, entry.place, copy=True)
-        entry.versions.setdefault(index, versions([copy])[0])
-        self._remember(index, entry, copy, base)
+            return _Missing(entry, base, entry.before, entry.place)
+        return self._adopt(index, entry, copy, base)
+
+    def _make_missing(self, lane: Lane, found: Sequence[Tensor | _Missing]) -> list[Tensor]:
+        """Make the missing copies together, so that small ones travel in one transfer."""
+        by_place: dict[Place, dict[int, Tensor]] = defaultdict(dict)
+        for item in found:
+            if isinstance(item, _Missing):
+                by_place[item.place][id(item.entry)] = item.source
+        made: dict[int, Tensor] = {}
+        for place, sources in by_place.items():
+            made.update(zip(sources, move(list(sources.values()), lane.place, place, copy=True)))
+        copies = []
+        for item in found:
+            if isinstance(item, _Missing):  # The lane may have been given the tensor twice.
+                copy = item.entry.copies.get(lane.index, made[id(item.entry)])
+                item = self._adopt(lane.index, item.entry, copy, item.base)
+            copies.append(item)
+        return copies
+
+    def _adopt(self, lane: int, entry: Entry, copy: Tensor, base: Tensor) -> Tensor:
+        entry.versions.setdefault(lane, versions([copy])[0])
+        self._remember(lane, entry, copy, base)
         return copy
 
     def _remember(self, lane: int, entry: Entry, copy: Tensor, source: Tensor) -> None:
@@ -227,7 +261,8 @@ class StateTable:
         with_graph, old, new = new, unwrapped(old), unwrapped(new)
         with self._lock, without_modes():
             # A map's only lane has been working on the tensor itself, so it has no entry yet.
-            copy = self._copy(lane, old, label, shared=True, direct=False)
+            found = self._find(lane, old, label, shared=True, direct=False)
+            (copy,) = self._make_missing(lane, [found])
             if (entry := self.entry_of(lane.index, copy)) is None:  # It is resident.
                 old.copy_(new)
                 return
