@@ -59,6 +59,10 @@ def stepped(lanes, layout, state, until):
     return {**state, "step": until}
 
 
+def kinds(lanes):
+    return {torch.device(device).type for device in lanes.devices}
+
+
 def pieces(tree):
     return [leaf.detach() for leaf in fpar.tree_leaves(tree)]
 
@@ -77,6 +81,8 @@ def test_any_layout_loads_into_any_other(lanes, folder, saved, loaded):
     ("saved", "loaded"), [*zip(LAYOUTS, [*LAYOUTS][1:]), ("mixed", "plain"), ("shard", "shard")]
 )
 def test_an_optimizer_and_its_schedule_resume_in_another_layout(lanes, folder, saved, loaded):
+    if saved in ("replicate", "scatter") and len(kinds(lanes)) > 1:
+        pytest.skip("each kind of device rounds AdamW's update differently, so the copies drift")
     fpar.save(folder, stepped(lanes, saved, runs.start(laid_out(lanes, saved)), 3))
     state = fpar.load(folder, runs.start(laid_out(lanes, loaded, seed=1)))
     expected = fpar.tree_map(torch.Tensor.detach, runs.unbroken(5)["params"])

@@ -61,7 +61,8 @@ def test_nested_inputs_and_outputs_with_plain_and_empty_values(lanes):
 def test_result_has_the_dtype_and_lands_where_it_is_told(lanes, dtype):
     layer, x = nn.Linear(3, 2, dtype=dtype), torch.randn(7, 3, dtype=dtype)
     got = run(lanes, layer, x, output_device="cpu")
-    torch.testing.assert_close(got, layer(x))
+    tolerance = {"rtol": 2e-3, "atol": 2e-3} if dtype == torch.half else {}  # Kernels differ.
+    torch.testing.assert_close(got, layer(x), **tolerance)
 
 
 def test_no_grad_reaches_fn(lanes):

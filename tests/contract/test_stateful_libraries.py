@@ -17,8 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 
 
 def quantizer(**options):
-    from vector_quantize_pytorch import VectorQuantize
-
+    VectorQuantize = pytest.importorskip("vector_quantize_pytorch").VectorQuantize
     # The library would otherwise add up its statistics over the job's processes by itself.
     layer = VectorQuantize(dim=3, codebook_size=5, decay=0.5, sync_codebook=False, **options)
     return nn.Sequential(nn.Linear(3, 3), layer)
@@ -101,8 +100,7 @@ def test_quantization_aware_training_is_exact_under_whole_batch(lanes, chosen):
 
 class Scored(nn.Module):
     def __init__(self, name, call):
-        import torchmetrics
-
+        torchmetrics = pytest.importorskip("torchmetrics")
         super().__init__()
         self.metric = {
             "accuracy": lambda: torchmetrics.Accuracy("binary"),
@@ -152,11 +150,10 @@ def test_a_metric_is_exact_under_whole_batch(lanes, name, call):
 
 
 def adapted():
-    from peft import LoraConfig, get_peft_model
-
+    peft = pytest.importorskip("peft")
     base = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 6)).double()
-    config = LoraConfig(r=2, target_modules=["1", "3"], init_lora_weights=False)
-    return get_peft_model(base, config)
+    config = peft.LoraConfig(r=2, target_modules=["1", "3"], init_lora_weights=False)
+    return peft.get_peft_model(base, config)
 
 
 def dpo(model, pairs, call=None):

@@ -120,7 +120,9 @@ def test_dims_say_what_is_rows_and_the_rest_passes_through(lanes):
         y = (x * mask).cumsum(1) * scale + table.sum()
         return {"y": y, "total": y.sum(), "columns": y.mean(1), "tag": "a"}
 
-    layer, x, table, mask = Function(mix), randn(2, 7), randn(4), randn(7)
+    # Outputs that are not joined must be equal, so no kind of device may have anything to round.
+    exact = lambda *shape: torch.randint(-9, 10, shape).double()
+    layer, x, table, mask = Function(mix), exact(2, 8), exact(4) + 0.5, exact(8)
     fn = lambda table, b: layer(b[0], table, scale=table[0], mask=b[1])
     dims = {"y": 1, "total": None, "columns": None}
     with fpar.whole_batch(layer, in_dims={0: 1, 1: None}, out_dims={"y": -1, "columns": None}):
