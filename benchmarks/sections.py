@@ -131,6 +131,14 @@ SECTIONS = {
         ("cnn", "transformer"),
         {"plain": entry("accelerator.plain"), "fpar": entry("accelerator.one_lane")},
     ),
+    "one-lane-queued": Section(
+        "Ten training steps on one accelerator, with one wait at the end",
+        ("cnn", "transformer"),
+        {
+            "plain": entry("accelerator.plain", steps=10),
+            "fpar": entry("accelerator.one_lane", steps=10),
+        },
+    ),
     "prefetch": Section(
         "Feeding an accelerator",
         ("wide-mlp", "cnn"),

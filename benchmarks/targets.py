@@ -78,6 +78,9 @@ TARGETS = [
     Target(
         "One accelerator lane's time over plain torch's", "one-lane", "fpar", "plain", most=1.02
     ),
+    Target(
+        "One accelerator lane's time over ten steps", "one-lane-queued", "fpar", "plain", most=1.02
+    ),
     Target("Speed of prefetch against a blocking copy", "prefetch", "plain", "fpar", least=1),
     Target("Compiled speed against plain torch", "training", "plain", "compiled", LARGE, mean=1.4),
     Target("The same, for two", "training", "plain", "compiled", ("cnn", "transformer"), least=1.8),

@@ -29,24 +29,28 @@ def on_device(name: str, device: torch.device) -> Workload:
     return work
 
 
-def synchronized(run: Run) -> Run:
+def synchronized(run: Run, steps: int = 1) -> Run:
+    """Wait for the device after every `steps` steps. In between, the host can run ahead of it."""
+
     def step() -> None:
-        run.step()
+        for _ in range(steps):
+            run.step()
         torch.accelerator.synchronize()
 
     return Run(step, run.answer)
 
 
-def plain(name: str) -> Run:
+def plain(name: str, steps: int = 1) -> Run:
     work = on_device(name, accelerator())
-    return synchronized(training(work, lambda: work.loss(work.model, work.batch).backward()))
+    return synchronized(training(work, lambda: work.loss(work.model, work.batch).backward()), steps)
 
 
-def one_lane(name: str) -> Run:
+def one_lane(name: str, steps: int = 1) -> Run:
     device = accelerator()
     work = on_device(name, device)
     step = fpar.grad_and_value(work.functional_loss, devices=[device])
-    return synchronized(functional_training(work, lambda params: step(params, work.batch)[0]))
+    run = functional_training(work, lambda params: step(params, work.batch)[0])
+    return synchronized(run, steps)
 
 
 def epoch(name: str, feed: Callable[[list[Tensor], torch.device], Iterable[Tensor]]) -> Run:
