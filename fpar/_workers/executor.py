@@ -7,6 +7,7 @@ import ctypes
 import functools
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,6 +25,15 @@ T = TypeVar("T")
 # such lanes, and then leaves them to finish in the background.
 GRACE_SECONDS = 0.5
 _interrupted: weakref.WeakSet[Executor] = weakref.WeakSet()
+_has_warned_of_threads = False
+
+
+class _ThreadShares(threading.local):
+    # Whether this thread's calls hand out the intra-op threads that an even division leaves over.
+    uneven = False
+
+
+thread_shares = _ThreadShares()
 
 
 class Executor:
@@ -50,6 +60,8 @@ class Executor:
         self.finished = SpinEvent()
         self._lock = threading.Lock()
         self._threads_per_lane = 1
+        self._spare_threads = 0  # This many lanes get one more intra-op thread than the others.
+        self._is_over_limit = False  # Whether a lane's number of threads could not be set.
         self._unfinished = 0  # The number of lanes on other threads that are not done yet.
         self._running: set[int] = set()  # Those of the unfinished lanes that have started.
         self._interruptible: dict[int, int] = {}  # The thread id of each lane in `interruptible`.
@@ -67,6 +79,9 @@ class Executor:
             team.end_if_finished()
         count, threads = self._count, torch.get_num_threads()
         self._threads_per_lane, callers_threads = _divide_threads(threads, count, self._on_cpu)
+        if thread_shares.uneven and threads > count and threads % count:
+            # A thread of the team cannot have several intra-op threads, so all lanes use the pool.
+            self._spare_threads, callers_threads = threads % count, 0
         use_team = 0 < callers_threads < threads and team.available()
         first_pooled = 1 if callers_threads else 0
         self._unfinished = count - first_pooled
@@ -95,6 +110,8 @@ class Executor:
                 native.set_thread_count(threads)
             if self._threads_changed:
                 torch.set_num_threads(threads)
+        if self._is_over_limit and self._on_cpu:
+            _warn_of_threads(count, threads)
 
     def interruptible(self, i: int, work: Callable[[A], T], lane: A) -> T:
         """Return `work(lane)`, and allow Ctrl-C to raise in lane `i` while it runs.
@@ -140,10 +157,10 @@ class Executor:
         """
         if not callers_threads:
             self._running.add(i)
-        threads = callers_threads or self._threads_per_lane
+        threads = callers_threads or self._threads_per_lane + (i < self._spare_threads)
         try:
-            if self._count > 1:
-                threads = native.set_thread_count(threads)
+            if self._count > 1 and not native.set_thread_count(threads):
+                threads, self._is_over_limit = torch.get_num_threads(), True
             self.results[i] = self._job(self, i, callers_threads > 0)
         except BaseException as error:
             self.errors[i] = error
@@ -185,6 +202,19 @@ def _divide_threads(threads: int, count: int, on_cpu: int) -> tuple[int, int]:
     # If the caller's thread ran a lane with several intra-op threads, its OpenMP team would shrink
     # and grow again in every call.
     return per_lane, 1 if per_lane == 1 else 0
+
+
+def _warn_of_threads(lanes: int, threads: int) -> None:
+    global _has_warned_of_threads
+    if not _has_warned_of_threads:
+        _has_warned_of_threads = True
+        warnings.warn(
+            f"fpar: this build of torch does not let fpar limit a lane's intra-op threads, so each "
+            f"of the {lanes} CPU lanes may use all {threads} and they will compete for the cores. "
+            "Results are not affected. Call torch.set_num_threads(1) before the first call, and "
+            'pass devices=fpar.devices("cpu", 4) or another small number of lanes.',
+            stacklevel=2,
+        )
 
 
 @atexit.register

@@ -21,7 +21,7 @@ from typing import Protocol
 import torch
 
 from fpar._torch.here import here
-from fpar._torch.native import set_thread_count, with_gil, without_gil
+from fpar._torch.native import openmp, openmp_without_gil, set_thread_count
 
 
 class Work(Protocol):
@@ -45,7 +45,7 @@ running: dict[int, Work] = {}  # The work of each open team, by its leader's thr
 def available() -> bool:
     """Return whether this thread can start a team."""
     # A forked child inherits OpenMP's record of the parent's threads, but not the threads.
-    return _supported() and os.getpid() == _valid_pid and not with_gil.omp_get_level()
+    return _supported() and os.getpid() == _valid_pid and not openmp.omp_get_level()
 
 
 def start(size: int, work: Work) -> int:
@@ -56,8 +56,8 @@ def start(size: int, work: Work) -> int:
     """
     leader = threading.get_ident()
     running[leader] = work
-    with_gil.GOMP_parallel_start(_member_main, ctypes.c_void_p(leader), size)
-    return with_gil.omp_get_num_threads()
+    openmp.GOMP_parallel_start(_member_main, ctypes.c_void_p(leader), size)
+    return openmp.omp_get_num_threads()
 
 
 def end_if_finished() -> None:
@@ -90,8 +90,8 @@ def _end_when_finished(work: Work) -> None:
 
 def _end() -> None:
     """Close the parallel region, which waits for all the team's threads."""
-    if with_gil.omp_get_level():
-        without_gil.GOMP_parallel_end()
+    if openmp.omp_get_level():
+        openmp_without_gil.GOMP_parallel_end()
     set_thread_count(torch.get_num_threads())  # OpenMP has restored its own count, but not MKL's.
     del running[threading.get_ident()]
 
@@ -101,7 +101,7 @@ def _member_main(leader: int) -> None:
     """The function that OpenMP calls on each of the team's threads except the leader."""
     if not hasattr(_thread, "kept"):
         _keep_thread_state()
-    running[leader].run_member(with_gil.omp_get_thread_num())
+    running[leader].run_member(openmp.omp_get_thread_num())
 
 
 def _keep_thread_state() -> None:
@@ -121,9 +121,10 @@ def _end_in_main_thread(_: None) -> int:
 @functools.cache
 def _supported() -> bool:
     """Return whether torch uses GNU OpenMP. If so, the first call registers the fork handlers."""
-    if sys.platform != "linux" or not with_gil.GOMP_parallel_start:
+    # The runtimes of Intel and LLVM, which have the `kmp` functions, only imitate GNU's interface.
+    if sys.platform != "linux" or not openmp.GOMP_parallel_start or openmp.kmp_get_blocktime:
         return False
-    if without_gil.omp_pause_resource_all:
+    if openmp_without_gil.omp_pause_resource_all:
         os.register_at_fork(before=_release_before_fork, after_in_child=_resume_in_child)
     return True
 
@@ -131,7 +132,7 @@ def _supported() -> bool:
 def _release_before_fork() -> None:
     """Shut down OpenMP's threads. Otherwise the child's first parallel op would wait for them."""
     global _released
-    _released = available() and without_gil.omp_pause_resource_all(1) == 0
+    _released = available() and openmp_without_gil.omp_pause_resource_all(1) == 0
 
 
 def _resume_in_child() -> None:
