@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fpar._backends import Preparing, open_backend
+from fpar._backends import ChooseDevices, Preparing, open_backend
 from fpar._comm.backend import Backend
 from fpar._devices.discovery import (
     CPU,
@@ -21,6 +21,7 @@ from fpar._devices.discovery import (
 from fpar._devices.discovery import devices as default_devices
 from fpar._lanes.call import Call
 from fpar._lanes.compiled import check_compile, compiler_for_call
+from fpar._lanes.default_lanes import on_default_lanes
 from fpar._lanes.lane import Lane
 from fpar._mesh import resolve_mesh
 from fpar._partition.argument import Argument
@@ -104,9 +105,9 @@ def data_parallel(
     """`fn(params, inputs)`, computed with the rows of `inputs` split over the devices.
 
     >>> w, x = torch.tensor(2.0), torch.arange(5.0)
-    >>> fpar.data_parallel(lambda w, x: w * x, w, x, ["cpu", "cpu"])
+    >>> fpar.data_parallel(lambda w, x: w * x, w, x)
     tensor([0., 2., 4., 6., 8.])
-    >>> fpar.data_parallel(lambda w, x: (w * x).mean(), w, x, ["cpu", "cpu"], out_dims="mean")
+    >>> fpar.data_parallel(lambda w, x: (w * x).mean(), w, x, out_dims="mean")
     tensor(4.)
 
     Devices that would get no rows are skipped. To train, `grad_and_value` is faster.
@@ -115,7 +116,11 @@ def data_parallel(
         fn: Called as `fn(params, shard)`. It may write to its shard, but not to `params`.
         params: Every lane gets all of it. `Shards` stay where they are.
         inputs: The batch: one argument, never unpacked.
-        devices: By default those of any `Shards`, or else `fpar.devices()`.
+        devices: By default those of any `Shards`, or else every accelerator or the job's devices.
+            On the CPU the default is at most four lanes, which share `torch.get_num_threads()`.
+            It is all of `fpar.devices()` if the call may depend on their number: with `sizes`,
+            `streams`, `"items"`, `"stack"` or `"keep"`, or if `fn` uses a collective,
+            `axis_index` or `axis_size`.
         in_dims: As `dim` in `scatter`.
         out_dims: A prefix of the output. An int concatenates along that dimension; `"items"`
             joins lists; `"sum"`, `"mean"`, `"max"` and `"min"` reduce over lanes; `"stack"` adds a
@@ -136,12 +141,20 @@ def data_parallel(
         check_compile(compile, caller)
         rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad, stack_scalars=False)
         dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
-        batch = Argument(inputs, caller, "inputs", dims, copy=True)
-        arguments = [Argument(params, caller, "params"), batch]
-        backend = _open(caller, devices, streams, arguments, _common_options(rules, weight))
-        call = Call(backend, arguments, batch, sizes, role=Role.INPUTS)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
-    return _map(call, fn, rules, weigh_args, output_device, compile)
+
+    def run(choose: ChooseDevices | None) -> Any:
+        with Preparing(caller, devices, params, inputs):
+            batch = Argument(inputs, caller, "inputs", dims, copy=True)
+            arguments = [Argument(params, caller, "params"), batch]
+            options = _common_options(rules, weight)
+            backend = _open(caller, devices, streams, arguments, options, choose)
+            call = Call(backend, arguments, batch, sizes, role=Role.INPUTS)
+        return _map(call, fn, rules, weigh_args, output_device, compile)
+
+    if devices is None and sizes is None and streams is None:
+        return on_default_lanes(run, fn, dims, rules.dims)
+    return run(None)
 
 
 def spmd(
@@ -258,12 +271,13 @@ def _open(
     streams: Streams | None,
     arguments: Sequence[Argument],
     options: dict[str, object] | None = None,
+    choose: ChooseDevices | None = None,
 ) -> Backend:
     """`open_backend`, after gathering any sharded arguments that cannot be lazy in this call."""
     for argument in arguments:
         if argument.plan.resident and argument.sharded() and may_be_differentiated():
             unshard([argument])
-    return open_backend(caller, devices, streams, arguments, options)
+    return open_backend(caller, devices, streams, arguments, options, choose=choose)
 
 
 def _check_one_entry_each(argument: Argument, call: Call) -> None:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
-import os
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
+from fpar._devices.cores import usable_cores
 from fpar._trees.leaves import is_integer
 
 MAX_LANES = 1024
@@ -30,12 +28,16 @@ class JobDevices(Sequence[torch.device]):
 
 
 def devices(kind: str | None = None, count: int | None = None) -> Sequence[torch.device]:
-    """Every accelerator on this machine, or else one CPU lane for each core.
+    """Every accelerator on this machine, or else one CPU lane for each logical CPU.
 
     >>> fpar.devices("cpu", 2)
     (device(type='cpu'), device(type='cpu'))
 
     After `fpar.distributed.init()` has joined a job, `fpar.devices()` is the job's devices.
+
+    The number of CPU lanes respects the process's affinity and its container's CPU quota. On a
+    large machine it is still too many to train with, so leave `devices` out of `data_parallel` and
+    `grad_and_value`, which then use at most four.
 
     Args:
         kind: A device type such as `"cpu"` or `"cuda"`.
@@ -52,7 +54,7 @@ def devices(kind: str | None = None, count: int | None = None) -> Sequence[torch
         return JobDevices.current
     found = () if kind == "cpu" else accelerators()
     if kind == "cpu" or (kind is None and not found):
-        return (CPU,) * (count or min(_cores(), MAX_LANES))
+        return (CPU,) * (count or min(usable_cores(), MAX_LANES))
     if not found or kind not in (None, found[0].type):
         raise ValueError(f"devices: there is no device of kind {kind!r}. {_available()}")
     if count is not None and count > len(found):
@@ -141,13 +143,3 @@ def parse_device(entry: Any, caller: str, name: str) -> torch.device:
 def _available() -> str:
     names = ", ".join(f'"{device}"' for device in (CPU, *accelerators()))
     return f"This machine has {names}."
-
-
-@functools.cache
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:  # A container may see every core of its host, yet have time on only a few.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
-        return cores or 1
-    return min(cores or 1, math.ceil(quota / period))

@@ -28,6 +28,8 @@ def as_text(stats: TraceStats, elapsed: float, synchronised: bool) -> str:
         symbols = "".join(_SYMBOLS[cell] for cell in _cells(bars, start, end, _TEXT_WIDTH))
         table.append([_name(stats, row), f"|{symbols}|", *_totals(stats, row)])
     lines = [f"Trace {_extent(stats, elapsed)}", f"Limited by {limit}: {reason}"]
+    if excess := stats.describe_excess_lanes():
+        lines.append(f"Too many lanes: {excess}")
     if compiled := stats.describe_compiled():
         lines.append(f"Compiled: {compiled}")
     if collectives := stats.describe_collectives():
@@ -51,6 +53,8 @@ def as_html(stats: TraceStats, elapsed: float, synchronised: bool) -> str:
         "<b>Trace</b> " + style.faint(_extent(stats, elapsed)),
         f"<b>Limited by {limit}:</b> {escape(reason)}",
     ]
+    if excess := stats.describe_excess_lanes():
+        blocks.append(f"<b>Too many lanes:</b> {escape(excess)}")
     if compiled := stats.describe_compiled():
         blocks.append(f"<b>Compiled:</b> {escape(compiled)}")
     if collectives := stats.describe_collectives():

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
+from fpar._devices.cores import MAX_DEFAULT_LANES, usable_cores
 from fpar._display.style import clip, duration
 
 # These limits keep a trace's size bounded. They apply to the timeline, and not to the totals.
@@ -106,6 +107,7 @@ class TraceStats:
 
     def __init__(self) -> None:
         self.calls = self.maps = 0
+        self._most_cpu_lanes = 0  # In any one call.
         self.inside = 0.0
         self.devices: dict[int, str] = {}
         self.seconds: dict[tuple[int, str], float] = defaultdict(float)
@@ -124,6 +126,8 @@ class TraceStats:
         self.calls += 1
         self.inside += call.end - call.start
         self.remote |= call.remote
+        cpu_lanes = sum(run.device == "cpu" for run in runs.values())
+        self._most_cpu_lanes = max(self._most_cpu_lanes, cpu_lanes)
         spent = {row: _by_activity(bars) for row, bars in rows.items()}
         for lane, run in runs.items():
             self.devices[lane] = run.device
@@ -200,6 +204,20 @@ class TraceStats:
                 "asleep, or queuing for a core or for Python's lock, as many small ops do."
             )
         return "computing", evidence
+
+    def describe_excess_lanes(self) -> str:
+        """Return sentences that say why there are too many CPU lanes, or "" if there are not."""
+        lanes, cores = self._most_cpu_lanes, usable_cores()
+        if lanes <= (enough := min(cores, MAX_DEFAULT_LANES)):
+            return ""
+        if lanes > cores:
+            cost = f"take turns on {cores} CPU{'s' * (cores > 1)}"
+        else:
+            cost = "queue for Python's lock, and in training each holds its own gradients"
+        return (
+            f"{lanes} CPU lanes {cost}. Leave devices out of data_parallel and grad_and_value, or "
+            f'pass fpar.devices("cpu", {enough}).'
+        )
 
     def describe_compiled(self) -> str:
         """Return a sentence that says which code ran compiled, or "" if none did."""

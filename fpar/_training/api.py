@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from fpar._devices.discovery import Devices, Streams
 from fpar._lanes.compiled import check_compile
+from fpar._lanes.default_lanes import on_default_lanes
 from fpar._maps import IN_WORDS, OUT_WORDS, check_function, named_after
 from fpar._mesh import resolve_mesh
 from fpar._partition.join import Rules
@@ -44,7 +46,7 @@ def grad_and_value(
 ) -> Callable[..., tuple[Any, Any]]:
     """A function from `(params, inputs, *rest)` to `(grads, loss)` for the whole batch.
 
-    >>> step = fpar.grad_and_value(lambda w, x: (w * x).mean(), devices=["cpu", "cpu"])
+    >>> step = fpar.grad_and_value(lambda w, x: (w * x).mean())
     >>> step(torch.tensor(2.0), torch.arange(5.0))
     (tensor(2.), tensor(4.))
 
@@ -59,7 +61,8 @@ def grad_and_value(
         fn: Called as `fn(params, shard, *rest, **kwargs)`, and returns the loss of its rows. `rest`
             and keywords are for frozen weights, buffers and constants: every lane gets all of them,
             and they are never differentiated.
-        devices: By default those of any `Shards`, or else `fpar.devices()`.
+        devices: As in `data_parallel`. By default those of any `Shards`, or else every accelerator,
+            or else at most four CPU lanes.
         has_aux: `fn` returns `(loss, aux)`, and the result is `(grads, (loss, aux))`.
         reduction: Whether the loss is a `"mean"` or a `"sum"` over rows.
         in_dims: As `dim` in `scatter`.
@@ -95,6 +98,8 @@ def grad_and_value(
         streams,
         compile,
     )
+    has_default_lanes = devices is None and sizes is None and streams is None
+    out_dims = step.aux_rules.dims if has_aux else step.aux_rules.dims._replace(value=0)
 
     @eager
     def grads_and_loss(params: Any, inputs: Any, *rest: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -105,7 +110,10 @@ def grad_and_value(
         try:
             set_grad_mode(enabled and not detached)
             with span("call", CALLER):
-                return step.run(params, inputs, rest, kwargs, detached)
+                if not has_default_lanes:
+                    return step.run(params, inputs, rest, kwargs, detached)
+                run = functools.partial(step.run, params, inputs, rest, kwargs, detached)
+                return on_default_lanes(run, fn, step.in_dims, out_dims)
         finally:
             set_grad_mode(enabled)
 
