@@ -12,6 +12,7 @@ import torch
 from typing_extensions import Self
 
 from fpar import _spans as spans
+from fpar._devices import streams
 from fpar._display import timeline
 from fpar._display.trace_stats import KEPT_COLLECTIVES, Bar, CallRecord, LaneRecord, TraceStats
 from fpar._spans import LaneInfo
@@ -24,14 +25,15 @@ def trace() -> Trace:
     """Return a context manager that records what each lane does, and displays it as a timeline.
 
     >>> with fpar.trace() as t:
-    ...     y = fpar.data_parallel(torch.mul, torch.tensor(2.0), torch.ones(4), ["cpu", "cpu"])
+    ...     y = fpar.data_parallel(torch.mul, torch.tensor(2.0), torch.ones(4))
     >>> print(t)  # doctest: +ELLIPSIS
     Trace of 1 call in ...
     Limited by ...
 
     It shows when each lane was moving data, computing and waiting, and says what limits the step.
-    Only this thread's calls are recorded. On an accelerator the trace waits for the devices at
-    each change of activity, so that the times include their work.
+    It also says if there are too many CPU lanes. Only this thread's calls are recorded. On an
+    accelerator the trace waits for the devices at each change of activity, so that the times
+    include their work.
     """
     return Trace()
 
@@ -152,7 +154,7 @@ class Trace:
     def _synchronize(self) -> None:
         """Wait for the caller's stream on every accelerator that the trace has seen."""
         for device in tuple(self._accelerators):
-            torch.accelerator.current_stream(device).synchronize()
+            synchronize(streams.current(device))
 
 
 @contextlib.contextmanager
@@ -182,9 +184,15 @@ def _compiled(run: LaneRecord, name: str, lane: LaneInfo) -> Iterator[None]:
 
 def _time_when_idle(lane: LaneInfo) -> float:
     """Wait until the lane's stream has finished its work, and return the time."""
-    if lane.place.stream is not None:
-        lane.place.stream.synchronize()
+    synchronize(lane.place)
     return perf_counter()
+
+
+def synchronize(place: streams.Place) -> None:
+    """Block until the work that is queued in a place has finished."""
+    # MPS cannot synchronize a stream in torch 2.13, but every accelerator can wait for an event.
+    if place.stream is not None:
+        streams.Event(place).is_reached(wait=True)
 
 
 def _off_core_clock(lane: LaneInfo) -> float:
