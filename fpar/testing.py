@@ -28,6 +28,7 @@ from fpar._testing.compare import first_difference, state_difference
 from fpar._testing.copy_check import check_links
 from fpar._testing.state import SharedState
 from fpar._testing.trial import CALLER, Piece, Result, Trial
+from fpar._torch.switches import full_precision
 from fpar._trees.leaves import is_number
 from fpar._trees.mapping import tree_leaves, tree_map
 from fpar._trees.rows import balanced
@@ -65,6 +66,9 @@ def assert_matches_one_device(
     between the lanes at each op, so that a race shows up on every run. It leaves the arguments,
     their `.grad`, the Modules and the random generators as they were.
 
+    While it runs, TF32 and torch's other reduced-precision settings are off in the whole process,
+    so that their rounding is not taken for a fault. Autocast stays on, and widens the tolerance.
+
     Args:
         fn: As in `data_parallel`. It is called several times.
         params: As in `data_parallel`.
@@ -82,7 +86,14 @@ def assert_matches_one_device(
             the likely cause.
     """
     _check_options(fn, rtol, atol, options)
-    trial, unsplit = _run_unsplit(_plan_trial(fn, params, inputs, devices, options))
+    # With TF32, the rounding of a kernel depends on the batch's size, and is far above `rtol`.
+    with full_precision():
+        _check(_plan_trial(fn, params, inputs, devices, options), rtol, atol)
+
+
+def _check(trial: Trial, rtol: float | None, atol: float | None) -> None:
+    """Run the trial unsplit and split, and raise if the results differ."""
+    trial, unsplit = _run_unsplit(trial)
     if not unsplit.outputs():
         raise ValueError(f'{CALLER}: there is no output to compare outside "stack" and "keep".')
     start = f"{CALLER}: with the rows split as {trial.options['sizes']},"

@@ -139,7 +139,8 @@ def _as_numbers(value: Any) -> Tensor | None:
         value = as_tensor(value)
     elif is_number(value):
         wide = torch.cdouble if isinstance(value, complex) else torch.double
-        value = torch.tensor(value, dtype=torch.long if hasattr(value, "__index__") else wide)
+        dtype = torch.long if hasattr(value, "__index__") else wide
+        value = torch.tensor(value, dtype=dtype, device="cpu")  # The default may lack float64.
     return dense(value.detach()).cpu() if isinstance(value, Tensor) else None
 
 

@@ -7,8 +7,9 @@ switches before its lanes start, and restores them after they have all ended.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -58,6 +59,29 @@ def restore_switches(values: list[Any]) -> None:
     for (get, put), value in zip(_switches(), values):
         if get() != value and value is not None:
             put(value)
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn off TF32 and the other switches that let kernels compute in less than their dtype."""
+    values = read_switches()
+    try:
+        # The older switches are set too, because their getters raise if the newer ones disagree.
+        if _or_none(C._get_float32_matmul_precision)() in ("high", "medium"):
+            C._set_float32_matmul_precision("highest")
+        if _or_none(C._get_cudnn_allow_tf32)():
+            C._set_cudnn_allow_tf32(False)
+        for precision in _PRECISIONS:
+            if C._get_fp32_precision_getter(*precision) not in ("none", "ieee"):
+                C._set_fp32_precision_setter(*precision, "ieee")
+        matmul = torch.backends.cuda.matmul
+        matmul.allow_fp16_accumulation = False
+        matmul.allow_fp16_reduced_precision_reduction = False
+        matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+        yield
+    finally:
+        restore_switches(values)
 
 
 @functools.cache
