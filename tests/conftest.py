@@ -15,9 +15,10 @@ from tests.sources import Package
 def pytest_addoption(parser):
     parser.addoption(
         "--backend",
-        choices=["native", "sim", "gloo"],
+        choices=["native", "sim", "gloo", "sim-job"],
         default="native",
-        help="sim installs the simulated accelerator; gloo runs the contract in a job",
+        help="sim installs the simulated accelerator; gloo runs the contract in a job on the CPU, "
+        "and sim-job in a job on simulated cards",
     )
     parser.addoption("--processes", type=int, default=3, help="how many processes that job has")
     parser.addoption(
@@ -27,12 +28,15 @@ def pytest_addoption(parser):
 
 
 def pytest_cmdline_main(config):
-    if config.getoption("--backend") == "gloo" and fpar.distributed.process_count() == 1:
+    backend = config.getoption("--backend")
+    if backend in ("gloo", "sim-job") and fpar.distributed.process_count() == 1:
         if config.getoption("numprocesses", None):
-            raise pytest.UsageError("--backend=gloo starts its own processes. Leave out -n.")
+            raise pytest.UsageError(f"--backend={backend} starts its own processes. Leave out -n.")
         from tests.distributed.jobs import run_pytest
+        from tests.simulator import nccl
 
-        return run_pytest(config.invocation_params.args, config.getoption("--processes"))
+        launch = fpar.distributed.launch if backend == "gloo" else nccl.launch
+        return run_pytest(launch, config.invocation_params.args, config.getoption("--processes"))
 
 
 def pytest_configure(config):
@@ -52,6 +56,8 @@ def pytest_ignore_collect(collection_path, config):
     if "simulator" in collection_path.parts[-2:] and config.getoption("--backend") != "sim":
         return True
     if "in_job" in collection_path.parts[-2:] and config.getoption("--backend") != "gloo":
+        return True
+    if "on_cards" in collection_path.parts[-2:] and config.getoption("--backend") != "sim-job":
         return True
 
 

@@ -1,7 +1,8 @@
 """The contract suite runs on every kind of lane that this process can have.
 
 Each test takes `lanes`, three of them, and compares with the unsplit call on the CPU. With
-`--backend=gloo` they are three processes, and tests marked `one_process` are left out.
+`--backend=gloo` or `--backend=sim-job` they are three processes, and tests marked `one_process` are
+left out.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ class Lanes:
 
 
 ON_ACCELERATOR = ["one-card", "mixed", "from-host", "explicit", "ambient", "reversed"]
+IN_A_JOB_ON_CARDS = ["own-card", "own-stream", "own-ambient", "own-from-host"]
 
 
 def pytest_generate_tests(metafunc):
@@ -39,15 +41,29 @@ def pytest_generate_tests(metafunc):
             kinds = ["cpu", *kinds]
         if metafunc.config.getoption("--backend") == "gloo":
             kinds = ["gloo"]
+        if metafunc.config.getoption("--backend") == "sim-job" and kinds:
+            kinds = IN_A_JOB_ON_CARDS
         metafunc.parametrize("lanes", kinds, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--backend") == "gloo":
+    if config.getoption("--backend") in ("gloo", "sim-job"):
         in_job = lambda item: {"lanes", "job"} & set(item.fixturenames)
         wanted = lambda item: in_job(item) and "one_process" not in item.keywords
         config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
         items[:] = filter(wanted, items)
+
+
+def _job_on_cards(kind):
+    from tests import simulator
+
+    job = fpar.distributed.init(backend="nccl", timeout=20)
+    card = job[fpar.distributed.process_index()]
+    streams = [torch.Stream(card)] * len(job) if kind == "own-stream" else None
+    ambient = torch.Stream(card) if kind == "own-ambient" else contextlib.nullcontext()
+    with simulator.checked(), ambient:
+        yield Lanes(job, "cpu" if kind == "own-from-host" else card, streams)
+        torch.distributed.barrier()
 
 
 @pytest.fixture
@@ -58,6 +74,9 @@ def lanes(request):
     if request.param == "gloo":
         yield Lanes(fpar.distributed.init(backend="gloo", timeout=20))
         torch.distributed.barrier()  # A test that fails in one process must not upset the next.
+        return
+    if request.param in IN_A_JOB_ON_CARDS:
+        yield from _job_on_cards(request.param)
         return
     cards = fpar.devices()
     a, b, c, d = (cards[i % len(cards)] for i in range(4))

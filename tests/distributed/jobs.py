@@ -15,10 +15,10 @@ import fpar
 from tests.pages import ROOT
 
 
-def run_pytest(args, processes):
+def run_pytest(launch, args, processes):
     """Run the same tests in each process of a job. The others report only their failures."""
     args = [*args, "-p", "no:cacheprovider"]
-    reports = fpar.distributed.launch(_run_pytest, args, processes=processes)
+    reports = launch(_run_pytest, args, processes=processes)
     for rank, (status, output) in enumerate(reports):
         if status and output:
             print(f"\nIn process {rank}:\n{output}")
