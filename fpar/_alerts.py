@@ -13,7 +13,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,16 +26,67 @@ from fpar._devices.transfer import move
 Report = Callable[[list[Any], bool], None]
 
 
-class _DeferredReport(NamedTuple):
-    copied: streams.Event  # It is reached once `values` have arrived on the CPU.
-    values: Tensor
-    report: Report
+class Download:
+    """Values on their way from an accelerator to the CPU.
+
+    Args:
+        use: What `deliver` does with them.
+    """
+
+    def __init__(self, values: Tensor, use: Callable[[Tensor], None]) -> None:
+        (self._on_cpu,) = move([values], CPU_PLACE, non_blocking=True)
+        self._copied, self._use = streams.Event(streams.current(values.device)), use
+
+    def has_arrived(self, wait: bool = False) -> bool:
+        return self._copied.is_reached(wait)
+
+    def deliver(self) -> None:
+        """Call this once the values have arrived."""
+        with torch.no_grad():
+            self._use(self._on_cpu)
+
+
+class JobDownloads:
+    """The downloads that every process of a job has to deliver in the same call.
+
+    They arrive at a different time in each process. So each is numbered by how many handshakes
+    came before it, and in every handshake each process says how far its own have arrived.
+
+    Attributes:
+        handshakes: How many of the job's handshakes this process has started.
+        arrived_everywhere: The downloads with a lower number have arrived in every process.
+    """
+
+    def __init__(self) -> None:
+        self._queue: deque[tuple[int, Download]] = deque()
+        self.handshakes = self.arrived_everywhere = 0
+
+    def add(self, download: Download) -> None:
+        self._queue.append((self.handshakes, download))
+
+    def arrived_here(self) -> int:
+        """Return a number such that all downloads with a lower one have arrived in this process."""
+        late = (number for number, download in self._queue if not download.has_arrived())
+        return next(late, self.handshakes + 1)
+
+    def deliver(self, wait: bool = False) -> None:
+        """Deliver the downloads that have arrived in every process, or with `wait`, all of them."""
+        while self._queue and (wait or self._queue[0][0] < self.arrived_everywhere):
+            _, download = self._queue.popleft()
+            if wait:
+                download.has_arrived(wait=True)
+            download.deliver()
+
+    def clear(self) -> None:
+        self._queue.clear()
+        self.handshakes = self.arrived_everywhere = 0
 
 
 # While this holds a list, warnings are appended to it instead of being shown, and no report is
 # deferred. `fpar.testing` uses that to explain a mismatch.
 collected: ContextVar[list[str] | None] = ContextVar("fpar_collected_warnings", default=None)
-pending: deque[_DeferredReport] = deque()
+pending: deque[Download] = deque()
+of_job = JobDownloads()
 
 
 def warn(message: str) -> None:
@@ -60,31 +111,35 @@ def state_error(message: str) -> RuntimeError:
 def when_known(values: Tensor, report: Report, wait: bool = False) -> bool:
     """Call `report` with the values of a vector, either now or during a later call.
 
-    The report is deferred if the values are on an accelerator, unless `wait` is true. Returns False
-    if it was deferred.
+    The report is deferred if the values are on an accelerator. Returns False if it was deferred.
+
+    Args:
+        wait: Whether the report must wait for the other processes of a job, so that all of them
+            make it in the same call.
     """
     if values.is_meta:
         return True
-    if values.is_cpu or wait or collected.get() is not None:
+    if values.is_cpu or collected.get() is not None:
         report(values.tolist(), False)
         return True
-    (on_cpu,) = move([values], CPU_PLACE, non_blocking=True)
-    pending.append(_DeferredReport(streams.Event(streams.current(values.device)), on_cpu, report))
+    download = Download(values, lambda on_cpu: report(on_cpu.tolist(), True))
+    (of_job.add if wait else pending.append)(download)
     return False
 
 
 def report_finished(wait: bool = False) -> None:
     """Make the deferred reports whose values have reached the CPU, or with `wait`, all of them."""
+    if wait:
+        of_job.deliver(wait=True)
     while pending:
         try:
-            deferred = pending.popleft()
+            download = pending.popleft()
         except IndexError:  # Another thread has taken the last one.
             return
-        if not deferred.copied.is_reached(wait):
-            pending.appendleft(deferred)
+        if not download.has_arrived(wait):
+            pending.appendleft(download)
             return
-        with torch.no_grad():
-            deferred.report(deferred.values.tolist(), True)
+        download.deliver()
 
 
 @atexit.register

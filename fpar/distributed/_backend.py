@@ -184,7 +184,7 @@ class ProcessBackend(Backend):
 
     def reducer(self, resident: range) -> Reducer:
         op = self._op(moves.Reduce, "summing the gradients")
-        return BucketReducer(self, self._call, self._transport, op)
+        return BucketReducer(self, self._call, self._transport, op, resident)
 
     def piece_exchange(
         self, store: Store, active: Sequence[int], has_gradients: bool

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpar import _alerts as alerts
 from fpar._comm.signature import Signature
 from fpar._partition.argument import Argument
 from fpar._torch.random import Seeds
@@ -45,7 +46,9 @@ class CallState:
         with connection.reserved(caller):
             self.channel = connection.pending_call = Channel(connection, caller)
         self.arguments, self.from_first_process = arguments, from_first_process
-        self.channel.checks += fingerprint.checks(arguments, values=not from_first_process)
+        found = fingerprint.Fingerprints(connection, caller, arguments, not from_first_process)
+        self.channel.checks += found.checks
+        self.channel.on_agreement = found.note_agreement
         self.tokens, self.boundary = EffectTokens(), Boundary(caller)
         self.move_numbers = itertools.count(1)
         self.runs_lanes = self.has_slices = False
@@ -59,12 +62,22 @@ class CallState:
         self.channel.checks.append((what, repr(value)))
 
     def enter(self) -> None:
-        """Reserve the connection for this call. It may be entered several times."""
-        if not self._entered:
-            connection = self.channel.connection
-            self._reservation.enter_context(connection.reserved(self.channel.caller))
-            connection.pending_call = None
-        self._entered += 1
+        """Reserve the connection, and take up the checks that earlier calls have deferred.
+
+        A call may be entered several times.
+        """
+        if self._entered:
+            self._entered += 1
+            return
+        connection = self.channel.connection
+        self._reservation.enter_context(connection.reserved(self.channel.caller))
+        connection.pending_call, self._entered = None, 1
+        try:
+            alerts.of_job.deliver()
+        except BaseException as error:
+            self.exit(error)
+            raise
+        self.channel.checks[:0] = connection.late_checks
 
     def exit(self, error: BaseException | None) -> None:
         """At the last exit, tell the other processes of an error, or make any remaining checks."""

@@ -11,6 +11,10 @@ from fpar.distributed._codec import loaded_class, qualified_name
 
 RETURN = Signature("return")  # The lane's function has ended.
 _SAME_CALLS = "Every process must make the same calls in the same order, in backward too."
+SAME_ARGUMENTS = (
+    "Every process must pass the same arguments. Seed them alike, or send process 0's with "
+    "fpar.replicate; for a process's own rows, use fpar.distributed.local."
+)
 
 Failure = Callable[[], BaseException]  # It makes a new exception each time that one is raised.
 
@@ -104,7 +108,4 @@ def _unlike(caller: str, ours: list[str], rank: int, theirs: list[str], nested: 
             "split a lane's own values again, pass devices of this process, such as "
             'fpar.devices("cpu", 2).'
         )
-    return (
-        f"{caller}: {sides}. Every process must pass the same arguments. Seed them alike, or send "
-        "process 0's with fpar.replicate; for a process's own rows, use fpar.distributed.local."
-    )
+    return f"{caller}: {sides}. {SAME_ARGUMENTS}"

@@ -24,9 +24,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from fpar import _alerts as alerts
 from fpar._comm.signature import Signature
 from fpar._lanes.lane import current_lane
-from fpar.distributed._connection import Connection, as_tensor
+from fpar.distributed._connection import Check, Connection, as_tensor
 from fpar.distributed._failures import (
     RETURN,
     Failure,
@@ -39,11 +40,9 @@ from fpar.distributed._failures import (
 from fpar.distributed._groups import Group
 
 ROW_BYTES = 1024
-_PREFIX = struct.Struct("<B?8sQQ")  # The fields of `_Row`.
+_PREFIX = struct.Struct("<B?8sQQQ")  # The fields of `_Row`.
 _ROOM = ROW_BYTES - _PREFIX.size - 1  # The last byte marks a row that has arrived.
 _READY, _RAISED, _ASKING = 1, 2, 3
-
-Check = tuple[str, str]  # The name of something that must be alike in all processes, and its value.
 
 
 class _Row(NamedTuple):
@@ -54,6 +53,7 @@ class _Row(NamedTuple):
     digest: bytes
     length: int
     calls: int  # The number of the process's latest call.
+    downloads: int  # How far its downloads have arrived: see `JobDownloads`.
 
 
 class _Status:
@@ -83,6 +83,7 @@ class Channel:
 
     Attributes:
         checks: Consistency checks. They go with the next handshake, so they need none of their own.
+        on_agreement: Called once, when the first of those checks have passed.
         before_handshake: Finishes a transfer that the other processes expect first.
     """
 
@@ -96,6 +97,7 @@ class Channel:
         self.connection, self.caller, self.group = connection, caller, group or connection.world
         self.status = status or _Status(connection)
         self.checks: list[Check] = [] if status else [("the call", caller)]
+        self.on_agreement: Callable[[], None] | None = None
         self.before_handshake: Callable[[], None] | None = None
 
     def for_group(self, group: Group) -> Channel:
@@ -201,9 +203,10 @@ class Handshake:
         self._cycle: list[tuple[int, str]] = []  # Any processes that wait for each other.
         digest = hashlib.blake2b(repr(self._intent).encode(), digest_size=8).digest()
         more = any(len(payload) > _ROOM for payload in payloads)
-        self._kind = kind
+        self._kind, self._is_of_job = kind, self._group is self._connection.world
+        downloads = alerts.of_job.arrived_here() if self._is_of_job and kind != _RAISED else 0
         self._outbox = bytearray().join(
-            _PREFIX.pack(kind, more, digest, len(p), self._connection.calls)
+            _PREFIX.pack(kind, more, digest, len(p), self._connection.calls, downloads)
             + p[:_ROOM].ljust(_ROOM, b"\0")
             + b"\1"
             for p in payloads
@@ -217,6 +220,7 @@ class Handshake:
             dist.all_to_all_single, *buffers, group=self._group.control
         )
         self._group.handshakes += 1
+        alerts.of_job.handshakes += self._is_of_job
 
     def done(self) -> bool:
         return self._work.is_completed()
@@ -241,6 +245,8 @@ class Handshake:
             self._start()
             return self.result()
         digests, ranks = [row.digest for row in rows], self._group.ranks
+        if self._is_of_job and self._intent is not None:
+            self._note_comparison(rows, agreed=len(set(digests)) == 1)
         if len(set(digests)) > 1:
             other = next(i for i, digest in enumerate(digests) if digest != digests[0])
             details = channel.compare(self._intent)
@@ -249,6 +255,16 @@ class Handshake:
         if any(row.more for row in rows):
             return list(map(_loads, self._in_full([row.length for row in rows])))
         return [_loads(self._inline(i)) for i in range(len(ranks))]
+
+    def _note_comparison(self, rows: list[_Row], agreed: bool) -> None:
+        """Update the deferred checks. Every process of the job does so at the same handshake."""
+        channel = self._channel
+        alerts.of_job.arrived_everywhere = min(row.downloads for row in rows)
+        on_agreement, channel.on_agreement = channel.on_agreement, None
+        if on_agreement is not None:
+            self._connection.late_checks = []
+            if agreed:
+                on_agreement()
 
     def _arrived(self) -> list[_Row]:
         """The rows, once all are here, one says that its process has raised, or one never can."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import math
 import numbers
 import os
+import socket
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,14 +16,17 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from fpar import _alerts as alerts
 from fpar._comm.signature import Signature
 from fpar._devices.discovery import CPU, JobDevices, accelerators, devices
 from fpar.distributed import _rendezvous as rendezvous
 from fpar.distributed._connection import Connection
 from fpar.distributed._devices import ProcessDevices
+from fpar.distributed._failures import SAME_ARGUMENTS
 from fpar.distributed._handshake import Channel
 
 _JOIN_SECONDS = 60.0  # Processes start at different times, however short the timeout for a step.
+_ONE_EACH = 'Start one process for each, or pass backend="gloo" for the CPU.'
 _owns_default_group = False
 _inherited: list[Connection | None] = []
 
@@ -49,6 +54,7 @@ def init(
     if not rendezvous.in_job():
         return devices()
     connection = ProcessDevices.connection
+    is_chosen = backend is not None or connection is not None
     backend = backend or (connection.backend if connection else _default_backend())
     if not dist.is_backend_available(backend):
         raise ValueError(f'init: backend is {backend!r:.60}, which this torch lacks. Try "gloo".')
@@ -61,12 +67,15 @@ def init(
         or (connection.backend, connection.timeout) != (backend, seconds)
     ):
         shutdown()
-        _join(backend, seconds)
+        _join(backend, seconds, is_chosen)
     return devices()
 
 
 def shutdown() -> None:
-    """Leave the job, if there is one. This also happens when the process exits."""
+    """Leave the job, if there is one. This also happens when the process exits.
+
+    On accelerators, it raises what the checks of the last calls have found, once it has left.
+    """
     leave(None)
 
 
@@ -93,14 +102,25 @@ def leave(error: BaseException | None) -> None:
     global _owns_default_group
     connection = ProcessDevices.connection
     ProcessDevices.connection = JobDevices.current = None
-    if connection is not None:
-        connection.close(error)
-    if _owns_default_group and dist.is_initialized():
-        dist.destroy_process_group()
-    _owns_default_group = False
+    agreed = True
+    try:
+        if connection is not None and connection.drain() and error is None:
+            alerts.of_job.deliver(wait=True)
+    finally:
+        if connection is not None:
+            alerts.of_job.clear()
+            agreed = connection.close(error)
+        if _owns_default_group and dist.is_initialized():
+            dist.destroy_process_group()
+        _owns_default_group = False
+    if not agreed:
+        raise ValueError(
+            "shutdown: the processes passed different tensors in one of their last calls, so its "
+            f"results are wrong. {SAME_ARGUMENTS}"
+        )
 
 
-def _join(backend: str, timeout: float) -> None:
+def _join(backend: str, timeout: float, is_chosen: bool) -> None:
     global _owns_default_group
     device = _own_device(backend)
     if device is not CPU:
@@ -112,19 +132,44 @@ def _join(backend: str, timeout: float) -> None:
         _owns_default_group = True
     _watch_this_process()
     connection = ProcessDevices.connection = Connection(backend, device, timeout)
-    names = Channel(connection, "init").all_gather(Signature("joining"), str(device))
+    own = str(device), None if is_chosen or device is CPU else _identity(device)
+    names, identities = zip(*Channel(connection, "init").all_gather(Signature("joining"), own))
+    _check_not_shared(identities)
     found = [CPU if name == "cpu" else torch.device(name) for name in names]
     JobDevices.current = ProcessDevices(found, range(connection.size), connection.rank)
+
+
+def _identity(device: torch.device) -> str | None:
+    """Return a name that tells this card from all others, if its kind of device has one.
+
+    Its index will not do, since a process that sees only one card always calls it number 0.
+    """
+    describe = getattr(torch.get_device_module(device), "get_device_properties", None)
+    uuid = describe and getattr(describe(device), "uuid", None)
+    return uuid and f"{uuid} of {socket.gethostname()}"
+
+
+def _check_not_shared(identities: Sequence[str | None]) -> None:
+    """Leave the job and raise if two processes have the same card."""
+    owners: dict[str, int] = {}
+    for rank, identity in enumerate(identities):
+        if identity is not None and (first := owners.setdefault(identity, rank)) != rank:
+            shutdown()
+            raise ValueError(
+                f"init: processes {first} and {rank} have the same accelerator, {identity}. "
+                f"{_ONE_EACH}"
+            )
 
 
 def _default_backend() -> str:
     found = accelerators()
     if not found or (dist.is_initialized() and dist.get_backend() == "gloo"):
         return "gloo"
-    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > len(found):
+    # A scheduler may show each process only its own card. `_join` checks that they differ.
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > len(found) > 1:
         raise ValueError(
             f"init: this host runs {os.environ['LOCAL_WORLD_SIZE']} processes, but has "
-            f'{len(found)} accelerators. Start one for each, or pass backend="gloo" for the CPU.'
+            f"{len(found)} accelerators. {_ONE_EACH}"
         )
     return dist.Backend.default_device_backend_map.get(found[0].type, "gloo")
 
@@ -149,9 +194,18 @@ def _check_timeout(timeout: object) -> float:
 
 @functools.cache
 def _watch_this_process() -> None:
-    atexit.register(lambda: leave(getattr(sys, "last_value", None)))
+    atexit.register(_leave_at_exit)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget_job)
+
+
+def _leave_at_exit() -> None:
+    """Errors become warnings, because an exception at exit could no longer stop anything."""
+    with contextlib.suppress(Warning):
+        try:
+            leave(getattr(sys, "last_value", None))
+        except (RuntimeError, ValueError) as error:
+            alerts.warn(str(error))
 
 
 def _forget_job() -> None:

@@ -30,7 +30,8 @@ T = TypeVar("T")
 MAX_PROCESSES = 256
 # How long to wait for a process to exit, or for it to report the error that caused another's.
 _GRACE_SECONDS = 3.0
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+# The name of the loopback interface, where it is not "lo0" as on macOS and the BSDs.
+_LOOPBACK = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}
 _PR_SET_PDEATHSIG = 1
 
 
@@ -97,10 +98,11 @@ def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
 def _environment(rank: int, size: int) -> dict[str, str]:
     """Return the environment variables for one process, with the names that `torchrun` uses."""
     threads = max(1, len(devices("cpu")) // size)
+    loopback = _LOOPBACK.get(sys.platform, "lo0")
     return {
         **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
-        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _LOOPBACK),
+        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
     }
 
@@ -149,8 +151,10 @@ def _stop(workers: dict[Pipe, BaseProcess]) -> None:
     for worker in started:
         if worker.exitcode is None:
             assert worker.pid is not None
-            with suppress(ProcessLookupError):
-                os.kill(worker.pid, signal.SIGKILL)
+            # Windows has no SIGKILL, and ends a process at once on SIGTERM. It denies access to
+            # one that is already exiting.
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(worker.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
     for worker in started:
         worker.join()
     for pipe in workers:
@@ -170,6 +174,7 @@ def _worker_main(pipe: Pipe, folder: str) -> None:
         with open(os.path.join(folder, "task"), "rb") as file:
             fn, args = pickle.load(file)
         outcome = _Outcome(cloudpickle.dumps(fn(*args)))
+        job.shutdown()  # It may have an error to report from the last calls.
     except BaseException as error:
         failure, value = error, None
         with suppress(Exception):

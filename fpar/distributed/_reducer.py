@@ -2,14 +2,15 @@
 
 All processes must send the same buckets in the same order, yet none knows beforehand which leaves
 will get a gradient, or a sparse one. So the buckets hold the leaves that had a dense gradient in
-the previous step, in the order that they got it. Whatever does not fit is summed afterwards.
+the previous step, in the order that they got it. Whatever does not fit is summed afterwards, in
+buckets too if it is dense and large. All of this is queued on the lane's stream.
 """
 
 from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,8 +21,10 @@ from fpar._comm.gradients import take_gradients
 from fpar._comm.moves import Moves
 from fpar._comm.primitives import Collective, GradientSpec
 from fpar._comm.signature import Signature
+from fpar._devices import streams
 from fpar._devices.packing import FlatLayout
 from fpar._devices.sums import add
+from fpar._devices.transfer import move
 from fpar._lanes.lane import current_lane
 from fpar._spans import span
 from fpar._torch.engine import backward_into
@@ -29,11 +32,14 @@ from fpar._torch.memory import are_writable
 from fpar._trees.specs import TensorSpec, dense_strides
 from fpar.distributed._call import CallState
 from fpar.distributed._handshake import Handshake
-from fpar.distributed._transport import REDUCIBLE, Transport, add_up
+from fpar.distributed._transport import DIRECT_BYTES, REDUCIBLE, Transport, add_up
 
 _ALIGNMENT = 64
 _PLANS = 16  # The bucket order is remembered for this many different sets of parameters.
 _START = Signature("the sum of the gradients")
+# What a process has left of a leaf's gradient after backward: nothing, something that fits in a
+# bucket, or something else, such as a sparse tensor.
+_NOTHING, _DENSE, _OTHER = "-", "d", "o"
 
 
 def bucket_bytes(processes: int) -> int:
@@ -49,14 +55,21 @@ class BucketReducer:
 
     Args:
         reduce: The op with which to sum the gradients that are in no bucket.
+        resident: As in `Backend.reducer`.
     """
 
     def __init__(
-        self, moves: Moves, call: CallState, transport: Transport, reduce: Collective
+        self,
+        moves: Moves,
+        call: CallState,
+        transport: Transport,
+        reduce: Collective,
+        resident: range,
     ) -> None:
+        self._place, self._resident = moves.places[transport.lane], resident
         self._moves, self._call, self._reduce = moves, call, reduce
         self._transport, self._connection = transport, transport.connection
-        self._early: dict[int, Tensor] = {}  # Gradients that wait for the rest of their bucket.
+        self._early: dict[int, Tensor | None] = {}  # They wait for the rest of their bucket.
         self._arrivals: list[int] = []  # The leaves, in the order that they got their gradients.
         self._waiting: list[list[int]] = []  # The buckets that have not been sent.
         self._sent: list[tuple[list[int], list[Tensor], dist.Work]] = []
@@ -77,10 +90,12 @@ class BucketReducer:
         self._strides = [_strides(leaf) for leaf in leaves]
         facts = repr([(leaf.dtype, *leaf.shape) for leaf in leaves]).encode()
         self._key = hashlib.blake2b(facts, digest_size=8).hexdigest()
+        self._layout = [self._key, hash(tuple(self._strides))]
         self._plan = self._connection.gradient_orders.get(self._key, [])
         # Buckets cannot leave early if backward has collectives: the two could wait for each other.
         # If there are slices, another process may have collectives although this one has none.
-        self._waiting = [] if has_collectives or self._call.has_slices else list(self._buckets())
+        can_overlap = not (has_collectives or self._call.has_slices)
+        self._waiting = list(self._buckets(self._plan)) if can_overlap else []
         planned = {i for bucket in self._waiting for i in bucket}
         hooks = [
             leaf.register_post_accumulate_grad_hook(
@@ -90,7 +105,7 @@ class BucketReducer:
         ]
         try:
             if self._waiting:
-                self._handshake = channel.post(_START, [self._key, hash(tuple(self._strides))])
+                self._handshake = channel.post(_START, self._layout)
                 channel.before_handshake = self._flush
             backward_into(leaves + pieces, loss, scale)
         finally:
@@ -99,10 +114,12 @@ class BucketReducer:
         late = take_gradients(leaves)
         with span("wait", _START.action, current_lane()):
             self._flush()
-        for i, grad in self._early.items():
+        while self._early:
+            i, grad = self._early.popitem()
             late[i] = add(late[i], grad)
         self._late = late
-        self._call.report["gradients"] = [self._unused, any(grad is not None for grad in late)]
+        kinds = "".join(map(_kind, late)).rstrip(_NOTHING)
+        self._call.report["gradients"] = [self._unused, kinds, self._layout]
 
     def add_loss(self, lane: int, loss: Tensor) -> None:
         self._loss = loss
@@ -117,11 +134,16 @@ class BucketReducer:
         return [loss for (loss,) in self._moves.gather(parts, self._moves.output_device)]
 
     def result(self) -> tuple[Tensor, list[Tensor | None]]:
-        reports = [self._call.reports[rank] for rank in self._transport.ranks]
-        return self._total_loss(), self._gradients(reports)
+        loss, output = self._total_loss(), streams.current(self._moves.output_device)
+        with streams.on(self._place):
+            self._sums = sums = self._gradients()
+        moved = iter(move([grad for grad in sums if grad is not None], output, self._place))
+        return loss, [None if grad is None else next(moved) for grad in sums]
 
     def copies(self) -> dict[int, dict[int, Tensor]]:
-        return {}
+        lane, sums, device = self._transport.lane, self._sums, self._place.device
+        found = ((i, sums[i]) for i in self._resident)
+        return {i: {lane: g} for i, g in found if g is not None and g.device == device}
 
     def _total_loss(self) -> Tensor:
         if "loss" in self._call.report:
@@ -129,27 +151,50 @@ class BucketReducer:
         parts = {self._transport.lane: [self._loss]}
         return self._moves.reduce(parts, self._moves.output_device)[0]
 
-    def _gradients(self, reports: list[dict[str, Any]]) -> list[Tensor | None]:
-        late, connection = self._late, self._connection
-        unused, more = zip(*(report["gradients"] for report in reports))
-        sums: list[Tensor | None] = [None] * len(late)
+    def _gradients(self) -> list[Tensor | None]:
+        reports = [report["gradients"] for report in self._call.reports]
+        unused, kinds, _ = zip(*map(reports.__getitem__, self._transport.ranks))
         nowhere = set.intersection(*map(set, unused))
-        with connection.committed():
-            for bucket, grads, work in self._sent:
-                connection.finish(work, self._transport.channel.caller)
-                for i, grad in zip(bucket, grads):
-                    sums[i] = None if i in nowhere else grad
-        if any(more):
+        sums: list[Tensor | None] = [None] * len(self._leaves)
+        for i, grad in self._receive():
+            sums[i] = None if i in nowhere else grad
+        left = {i for own in kinds for i, kind in enumerate(own) if kind != _NOTHING}
+        if left and all(layout == self._layout for _, _, layout in reports):
+            others = {i for _, own, _ in reports for i, kind in enumerate(own) if kind == _OTHER}
+            for i, grad in self._sum_in_buckets(sorted(left - others)):
+                sums[i] = add(sums[i], grad)
+                left.remove(i)
+        if left:
             specs = list(map(GradientSpec.of, self._leaves))
-            sums = list(map(add, sums, *self._reduce.apply_to_gradients([late], [specs], 1)))
+            sums = list(map(add, sums, *self._reduce.apply_to_gradients([self._late], [specs], 1)))
         self._replan(sums)
         return sums
 
-    def _buckets(self) -> Iterator[list[int]]:
-        """The planned leaves, in groups of one dtype that are sent together."""
+    def _sum_in_buckets(self, positions: list[int]) -> Iterator[tuple[int, Tensor]]:
+        """Sum and free these late gradients, unless they are small enough to send directly."""
+        size = sum(self._leaves[i].nbytes for i in positions)
+        if size * (len(self._transport.ranks) - 1) <= DIRECT_BYTES:
+            return
+        self._transport.channel.all_gather(_START)  # A process may have raised since the last one.
+        for bucket in self._buckets(positions):
+            for i in bucket:
+                self._early[i], self._late[i] = self._late[i], None
+            self._send(bucket)
+        yield from self._receive()
+
+    def _receive(self) -> list[tuple[int, Tensor]]:
+        """The positions and sums of the leaves in the buckets that have been sent."""
+        sent, self._sent = self._sent, []
+        with self._connection.committed():
+            for _, _, work in sent:
+                self._connection.finish(work, self._transport.channel.caller)
+        return [pair for bucket, grads, _ in sent for pair in zip(bucket, grads)]
+
+    def _buckets(self, positions: Iterable[int]) -> Iterator[list[int]]:
+        """The leaves at these positions, in groups of one dtype that are sent together."""
         filling: dict[torch.dtype, tuple[list[int], int]] = {}
         limit = bucket_bytes(self._connection.size)
-        for i in self._plan:
+        for i in positions:
             leaf = self._leaves[i]
             if leaf.nbytes >= limit:
                 yield [i]
@@ -167,6 +212,8 @@ class BucketReducer:
         if leaf.grad is None:
             return
         self._arrivals.append(i)
+        if self._place.stream is not None:  # The loss may have used the leaf on another stream.
+            streams.hand_off([leaf.grad], streams.current(self._place.device), self._place)
         if planned and self._waiting and i not in self._early and not leaf.grad.is_sparse:
             self._early[i], leaf.grad = leaf.grad, None
             if self._handshake is None or self._handshake.done():
@@ -191,7 +238,7 @@ class BucketReducer:
 
     def _send(self, bucket: list[int]) -> None:
         connection = self._connection
-        with connection.committed():
+        with connection.committed(), streams.on(self._place):
             flat, grads = self._pack(bucket)
             if self._transport.is_idle:
                 flat.zero_()
@@ -240,6 +287,10 @@ class BucketReducer:
 
 def _strides(leaf: Tensor) -> tuple[int, ...]:
     return dense_strides(leaf) if leaf.layout == torch.strided else ()
+
+
+def _kind(grad: Tensor | None) -> str:
+    return _NOTHING if grad is None else _DENSE if _fits_a_bucket(grad) else _OTHER
 
 
 def _fits_a_bucket(grad: Tensor | None) -> bool:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fpar._comm.signature import Signature
-from fpar._devices.packing import FlatLayout
+from fpar._devices.packing import FlatLayout, buckets
 from fpar._devices.sums import add
 from fpar._trees.specs import TensorSpec
 from fpar.distributed import _messages as messages
@@ -25,7 +25,7 @@ from fpar.distributed._messages import Message, Spec
 REDUCIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 # Up to this many bytes from the other lanes, each process gets every term and adds them itself.
 # That takes one step, whereas a ring takes two for each process.
-_DIRECT_BYTES = 1 << 20
+DIRECT_BYTES = 1 << 20
 _INLINE_BYTES = 512
 
 
@@ -146,13 +146,14 @@ class Transport:
         return [sums[i] for i in range(len(tensors))]
 
     def _large(self, tensors: list[Tensor], specs: Sequence[list[Spec]]) -> list[list[int]]:
-        """For each dtype that has enough of them, the tensors that are dense in every lane."""
+        """Buckets of the tensors that are dense in every lane, for each dtype that has enough."""
         alike: dict[torch.dtype, list[int]] = {}
         for i, tensor in enumerate(tensors):
             if tensor.dtype in REDUCIBLE and all(own[i][0] == "strided" for own in specs):
                 alike.setdefault(tensor.dtype, []).append(i)
-        limit = _DIRECT_BYTES // max(1, len(specs) - 1)
-        return [found for found in alike.values() if sum(tensors[i].nbytes for i in found) > limit]
+        limit = DIRECT_BYTES // max(1, len(specs) - 1)
+        large = [found for found in alike.values() if sum(tensors[i].nbytes for i in found) > limit]
+        return [bucket for found in large for bucket in buckets(found, tensors)]
 
     def _ring_sum(self, tensors: list[Tensor]) -> list[Tensor]:
         """Sum dense tensors of one dtype with one call of torch's own all-reduce."""

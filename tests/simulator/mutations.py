@@ -24,7 +24,7 @@ TORCH_METHODS = ("wait_stream", "wait_event", "record_stream", "synchronize")
 WRAPPERS = ("wait", "record", "hand_off")
 # Lower this only in a commit that removes a call from the package, and says why that is safe.
 MINIMUM_SITES = 23
-TESTS = ["tests/simulator/test_ordering.py"]
+TESTS = ["tests/simulator/test_ordering.py", "tests/simulator/test_job_ordering.py"]
 TESTS_FAILED = 1  # pytest's exit code. Others mean that the tests did not run.
 AT_ONCE = 2  # Each run is a process that has imported torch.
 
