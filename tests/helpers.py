@@ -35,6 +35,12 @@ def same(actual, expected, **options):
     torch.testing.assert_close(on_host(actual), on_host(expected), **options)
 
 
+def relative_error(actual, expected):
+    """The norm of the difference over that of `expected`, on whatever device."""
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
 def run_script(source, timeout=60):
     """Run Python in a process of its own, and return what it printed."""
     command = [sys.executable, "-W", "error::UserWarning", "-c", textwrap.dedent(source)]

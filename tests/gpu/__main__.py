@@ -62,7 +62,7 @@ def plan(logs):
     ]
     return [
         ([ordering], 70),
-        ([tests("nccl", "tests/gpu/test_nccl.py", workers=2)], 140),
+        ([tests("nccl", "tests/gpu/test_nccl.py", workers=4)], 140),
         ([benchmark(logs)], 120),
         (others, TOTAL_SECONDS),
     ]

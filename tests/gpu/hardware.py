@@ -10,6 +10,7 @@ from tests import simulator
 
 # About 0.2 s, in which the host has ample time to queue the rest of a test's work.
 DELAY_CYCLES = 400_000_000
+WARM_UP = 3  # How often a function runs before it is captured.
 
 
 def is_cuda():
@@ -76,18 +77,18 @@ def no_host_waits():
 def captured(run):
     """Capture `run()` in a CUDA graph, and return a function that replays it and gives its result.
 
-    `run` is first called three times without capture. The simulator has no graphs, so there each
-    replay is another call, in which the host must not wait.
+    The simulator has no graphs, so there a replay is another call, in which the host must not wait.
     """
-    stream = torch.cuda.Stream() if is_cuda() else torch.Stream(fpar.devices()[0])
-    synchronize()
-    with stream:
-        for _ in range(3):
-            run()
-    synchronize()
     if is_simulated():
+        for _ in range(WARM_UP):
+            run()
         return no_host_waits()(run)
     require_cuda("a graph")
+    stream = torch.cuda.Stream()
+    synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP):
+            run()
     graph = torch.cuda.CUDAGraph()
     # torch does not restore the current stream if the capture fails, so the outer context does.
     with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):

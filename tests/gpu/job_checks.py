@@ -6,14 +6,14 @@ import torch.distributed as dist
 
 import fpar
 from tests.gpu.hardware import delay, no_host_waits
-from tests.gpu.rank import TIMEOUT
+from tests.gpu.rank import join
 from tests.gpu.training import LAYOUTS, Training, batches, network
 from tests.helpers import randn, same
 
 
 @pytest.fixture
 def job():
-    yield fpar.distributed.init(timeout=TIMEOUT)  # This starts again if a test has ended the job.
+    yield join()  # This starts again if a test has ended the job.
     dist.all_reduce(torch.zeros(1))  # A barrier on the CPU, so that no process runs ahead.
 
 

@@ -1,6 +1,7 @@
 """One process of a job that `test_nccl.py` starts: `python -m tests.gpu.rank TASK KIND FOLDER`."""
 
 import contextlib
+import functools
 import os
 import sys
 from datetime import timedelta
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 import fpar
 from fpar.distributed import _rendezvous as rendezvous
+from tests.gpu.hardware import delay
 
 TIMEOUT = 30
 
@@ -19,39 +21,48 @@ TIMEOUT = 30
 def probe(folder, rank, size):
     """Make one sum in plain torch, to find out whether NCCL accepts these processes."""
     options = {"rank": rank, "world_size": size, "timeout": timedelta(seconds=TIMEOUT)}
-    dist.init_process_group("nccl", (folder / "store").as_uri(), **options)
+    dist.init_process_group("nccl", (folder / "probe-store").as_uri(), **options)
     dist.all_reduce(total := torch.ones(1, device="cuda"))
     assert total.item() == size
     dist.destroy_process_group()
     return 0
 
 
+def join():
+    """Return the job's devices. Unless the back end is named, no two processes may share a card."""
+    return fpar.distributed.init(backend="nccl", timeout=TIMEOUT)
+
+
 def checks(folder, rank, size):
-    """Run `job_checks.py`, and then lose the last process."""
-    rendezvous.use_file(str(folder / "store"), size)  # A TCP store would listen beyond loopback.
-    fpar.distributed.init(timeout=TIMEOUT)
+    """Run `job_checks.py`."""
+    join()
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
     path = Path(__file__).with_name("job_checks.py")
     status = int(pytest.main([*options, f"--basetemp={folder / str(rank)}", str(path)]))
-    if size > 1:
-        lose_a_process(rank == size - 1, status)
     fpar.distributed.shutdown()
     return status
 
 
-def lose_a_process(is_lost, status):
-    total = fpar.spmd(fpar.psum, devices=fpar.distributed.init(timeout=TIMEOUT))
-    x = torch.ones(fpar.distributed.process_count())
-    assert total(x).tolist() == [len(x)] * len(x)
-    dist.all_reduce(torch.zeros(1))  # On Gloo. Every process now has its result.
-    if is_lost:
-        os._exit(status)
-    with pytest.raises(RuntimeError, match="died or lost its connection"):
-        total(x)
+def lose_a_process(folder, rank, size):
+    """The last process dies with a sum queued on its card, which the others' cards wait for."""
+
+    total = functools.partial(fpar.spmd(fpar.psum, devices=join()), torch.ones(size))
+    assert total().tolist() == [size] * size
+    if rank == size - 1:
+        for _ in range(20):
+            delay()
+        total()
+        os._exit(0)
+    with pytest.raises(RuntimeError, match=r"process \d+ died or lost its connection"):
+        total().tolist()
+        total()
+    fpar.distributed.shutdown()
+    return 0
 
 
 def main(task, kind, folder):
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rendezvous.use_file(f"{folder}/store", size)  # A TCP store would listen beyond loopback.
     with contextlib.ExitStack() as stack:
         if kind == "sim":
             from tests import simulator
@@ -59,7 +70,8 @@ def main(task, kind, folder):
 
             simulator.install()
             stack.enter_context(nccl.installed())
-        return {"probe": probe, "checks": checks}[task](Path(folder), rank, size)
+        tasks = {task.__name__: task for task in (probe, checks, lose_a_process)}
+        return tasks[task](Path(folder), rank, size)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import fpar
-from tests.gpu.hardware import require_cuda, several_cards
+from tests.gpu.hardware import require_cuda
+from tests.helpers import randn, relative_error
 
 # Backward may add in any order, in half precision. Another mask gives an error of over 0.1.
 TOLERANCE = 0.01
@@ -50,17 +51,13 @@ class Problem:
         loss(w, self.x).backward()
         return w.grad
 
-    def gradient(self, loss, devices, backward="inside", seed=1):
+    def gradient(self, loss, lanes, backward="inside", seed=1):
         torch.manual_seed(seed)
         if backward == "inside":
-            return fpar.grad_and_value(loss, devices=devices, reduction="sum")(self.w, self.x)[0]
+            return fpar.grad_and_value(loss, reduction="sum", **lanes)(self.w, self.x)[0]
         return self.unsplit_gradient(
-            lambda w, x: fpar.data_parallel(loss, w, x, devices, out_dims="sum")
+            lambda w, x: fpar.data_parallel(loss, w, x, out_dims="sum", **lanes)
         )
-
-
-def error(actual, expected):
-    return ((actual - expected).float().norm() / expected.float().norm()).item()
 
 
 @pytest.fixture(params=["dropout", *ATTENTION])
@@ -83,46 +80,47 @@ def problem(request, card):
         yield problem
 
 
-def test_without_dropout_the_gradient_is_plain_torchs(problem, devices):
-    actual = problem.gradient(problem.loss(0.0, use_reentrant=False), devices)
-    assert error(actual, problem.unsplit_gradient(problem.loss(0.0))) < TOLERANCE
+def test_without_dropout_the_gradient_is_plain_torchs(problem, lanes):
+    actual = problem.gradient(problem.loss(0.0, use_reentrant=False), lanes)
+    assert relative_error(actual, problem.unsplit_gradient(problem.loss(0.0))) < TOLERANCE
 
 
 # `grad_and_value` takes no reentrant checkpoint.
 @pytest.mark.parametrize(
     ("reentrant", "backward"), [(False, "inside"), (False, "outside"), (True, "outside")]
 )
-def test_a_checkpoint_does_not_change_the_gradient(problem, devices, reentrant, backward):
-    actual = problem.gradient(problem.loss(0.5, use_reentrant=reentrant), devices, backward)
-    assert error(actual, problem.gradient(problem.loss(0.5), devices, backward)) < TOLERANCE
+def test_a_checkpoint_does_not_change_the_gradient(problem, lanes, reentrant, backward):
+    actual = problem.gradient(problem.loss(0.5, use_reentrant=reentrant), lanes, backward)
+    assert relative_error(actual, problem.gradient(problem.loss(0.5), lanes, backward)) < TOLERANCE
 
 
 def test_a_recomputation_with_other_masks_would_be_noticed(problem, card):
     forgetful = problem.loss(0.5, use_reentrant=False, preserve_rng_state=False)
-    actual = problem.gradient(forgetful, [card])
-    assert error(actual, problem.gradient(problem.loss(0.5), [card])) > 5 * TOLERANCE
+    actual = problem.gradient(forgetful, {"devices": [card]})
+    assert (
+        relative_error(actual, problem.gradient(problem.loss(0.5), {"devices": [card]}))
+        > 5 * TOLERANCE
+    )
 
 
-def test_masks_follow_the_seed_and_differ_between_lanes_and_calls(problem, devices):
-    equal_rows = problem.x[:1].repeat(len(devices), 1, 1, 1)
+def test_masks_follow_the_seed_and_differ_between_lanes_and_calls(problem, lanes):
+    equal_rows = problem.x[:1].repeat(len(lanes["devices"]), 1, 1, 1)
     layer = functools.partial(problem.layer, p=0.5)
 
     def two_calls():
         torch.manual_seed(1)
-        calls = [fpar.data_parallel(layer, problem.w, equal_rows, devices) for _ in range(2)]
+        calls = [fpar.data_parallel(layer, problem.w, equal_rows, **lanes) for _ in range(2)]
         return torch.cat(calls).cpu()
 
     rows = two_calls()
-    assert error(two_calls(), rows) < TOLERANCE
-    assert all(error(a, b) > 5 * TOLERANCE for i, a in enumerate(rows) for b in rows[:i])
+    assert relative_error(two_calls(), rows) < TOLERANCE
+    assert all(relative_error(a, b) > 5 * TOLERANCE for i, a in enumerate(rows) for b in rows[:i])
 
 
-# cuDNN keeps one dropout state for each card, so each lane has a card to itself. That state is made
-# anew only after seeding, so in plain torch too, only the first call after it can be recomputed.
+# cuDNN keeps one dropout state for each card, so each lane has a card to itself.
 @pytest.mark.filterwarnings("default:RNN module weights are not part of single contiguous")
-@pytest.mark.parametrize("cards", ["one-lane", "all-cards"])
 @pytest.mark.parametrize("backward", ["inside", "outside"])
-def test_an_rnn_with_dropout(card, cards, backward):
+def test_an_rnn_with_dropout(card, unshared_lanes, backward):
     rnn = nn.RNN(8, 8, num_layers=2, batch_first=True).double().to(card)
     others = {name: p.detach() for name, p in rnn.named_parameters()}
 
@@ -131,12 +129,13 @@ def test_an_rnn_with_dropout(card, cards, backward):
         weights = {name: weight.to(x.device).clone() for name, weight in others.items()}
         return functional_call(rnn, {**weights, "weight_ih_l0": w.clone()}, x)[0].sin()
 
-    devices = [card] if cards == "one-lane" else several_cards()
-    problem = Problem(layer, others["weight_ih_l0"], torch.randn(ROWS, 5, 8).double().to(card))
-    without_dropout = problem.gradient(problem.loss(0.0), devices, backward)
-    assert error(without_dropout, problem.unsplit_gradient(problem.loss(0.0))) < 1e-9
+    problem = Problem(layer, others["weight_ih_l0"], randn(ROWS, 5, 8).to(card))
+    gradient = functools.partial(problem.gradient, lanes=unshared_lanes, backward=backward)
+    assert (
+        relative_error(gradient(problem.loss(0.0)), problem.unsplit_gradient(problem.loss(0.0)))
+        < 1e-9
+    )
     rnn.dropout = 0.5
-    expected = problem.gradient(problem.loss(0.5), devices, backward)
-    actual = problem.gradient(problem.loss(0.5, use_reentrant=False), devices, backward)
-    assert error(actual, expected) < 1e-9
-    assert error(problem.gradient(problem.loss(0.5), devices, backward, seed=2), expected) > 0.01
+    expected = gradient(problem.loss(0.5))
+    assert relative_error(gradient(problem.loss(0.5, use_reentrant=False)), expected) < 1e-9
+    assert relative_error(gradient(problem.loss(0.5), seed=2), expected) > 0.01

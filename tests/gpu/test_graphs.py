@@ -21,7 +21,7 @@ def replay_training(training, card):
     for x in others:
         static.copy_(x)
         replay()
-    return [first] * 3 + others
+    return [first] * hardware.WARM_UP + others
 
 
 @pytest.mark.parametrize("layout", ["plain", "resident"])

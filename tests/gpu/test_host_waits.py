@@ -8,7 +8,7 @@ from torch import nn
 from torch.func import functional_call
 
 import fpar
-from tests.gpu.hardware import no_host_waits, several_cards
+from tests.gpu.hardware import no_host_waits
 from tests.gpu.training import LAYOUTS, Training, batches, network
 from tests.helpers import randn, same
 
@@ -77,12 +77,11 @@ def test_a_map_with_dropout_a_collective_and_backward_outside(card, devices):
 
 
 @pytest.mark.filterwarnings("default:RNN module weights are not part of single contiguous")
-@pytest.mark.parametrize("cards", ["one-lane", "all-cards"])
-def test_an_rnn_with_dropout(card, cards):
+def test_an_rnn_with_dropout(card, unshared_lanes):
     """cuDNN waits for a new seed whenever the card's generator has been seeded or restored."""
     rnn = nn.RNN(4, 8, num_layers=2, dropout=0.5, batch_first=True).to(card)
     loss = lambda params, x: functional_call(rnn, params, x)[0].square().mean()
-    step = fpar.grad_and_value(loss, devices=[card] if cards == "one-lane" else several_cards())
+    step = fpar.grad_and_value(loss, **unshared_lanes)
     params, x, losses = dict(rnn.named_parameters()), torch.randn(19, 5, 4).to(card), []
     run_steadily(lambda x: losses.append(step(params, x)[1]), [x] * STEPS)
     assert len(set(torch.stack(losses).tolist())) == STEPS

@@ -55,23 +55,33 @@ def run_job(task, folder, environments, limit):
     return all(status == 0 for status in statuses), "\n".join(reports)
 
 
-def check_job(folder, environments):
+def check_job(folder, environments, task="checks"):
     if not is_simulated():
         require_cuda("NCCL")
-    succeeded, output = run_job("checks", folder / "job", environments, 95 if is_cuda() else 250)
+    succeeded, output = run_job(task, folder / "job", environments, 90 if is_cuda() else 250)
     if not succeeded:
         pytest.fail(output, pytrace=False)
 
 
-def test_two_processes_that_share_a_card(tmp_path):
+@pytest.fixture(scope="module")
+def two_on_one_card(tmp_path_factory):
     """NCCL refuses two ranks on one card, unless it takes them to be on different hosts."""
     own_host = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_NET": "Socket"}
     hosts = [{**own_host, "NCCL_HOSTID": f"fpar-host-{rank}"} for rank in range(2)]
     if is_cuda():
-        accepted, output = run_job("probe", tmp_path / "probe", hosts, 35)
+        accepted, output = run_job("probe", tmp_path_factory.mktemp("nccl") / "job", hosts, 40)
         if not accepted:
-            pytest.skip(f"plain torch cannot run NCCL so: {' '.join(output[-1000:].split())}")
-    check_job(tmp_path, hosts)
+            ending = " ".join(output[-1000:].split())
+            pytest.skip(f"NCCL refuses two processes on one card in plain torch too: {ending}")
+    return hosts
+
+
+def test_two_processes_that_share_a_card(tmp_path, two_on_one_card):
+    check_job(tmp_path, two_on_one_card)
+
+
+def test_a_process_raises_when_another_dies_during_a_transfer(tmp_path, two_on_one_card):
+    check_job(tmp_path, two_on_one_card, "lose_a_process")
 
 
 def test_one_process(tmp_path):

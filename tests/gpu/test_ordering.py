@@ -177,13 +177,16 @@ def prefetched_batches_may_be_used_at_once(run):
 
 
 def one_row_for_the_last_lane(run):
-    """Return a batch with a row for each lane, whose sum is the last row."""
+    """Return a batch with a row for each lane, whose sum is the last row.
+
+    The weights that go with it are negative, so that no product that forward has freed is right.
+    """
     return torch.stack([run.full(0.0)] * (len(run.devices) - 1) + [run.full(run.value)])
 
 
 def gradients_of_a_map_may_be_used_at_once(run):
     lane = lambda w, x: run.delay_backward(w * x).sum()
-    w, x = run.full(1.0).requires_grad_(), one_row_for_the_last_lane(run)
+    w, x = run.full(-1.0).requires_grad_(), one_row_for_the_last_lane(run)
     total = fpar.data_parallel(lane, w, x, out_dims="sum", **run.options)
     synchronize()
     with run.under_test():
@@ -192,7 +195,7 @@ def gradients_of_a_map_may_be_used_at_once(run):
 
 def gradients_of_a_step_may_be_used_at_once(run):
     loss = lambda w, x: run.delay_backward(w * x).sum()
-    w, x = run.full(1.0), one_row_for_the_last_lane(run)
+    w, x = run.full(-1.0), one_row_for_the_last_lane(run)
     synchronize()
     with run.under_test():
         return fpar.grad_and_value(loss, reduction="sum", **run.options)(w, x)[0].clone()
