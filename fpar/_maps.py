@@ -105,10 +105,10 @@ def data_parallel(
     """`fn(params, inputs)`, computed with the rows of `inputs` split over the devices.
 
     >>> w, x = torch.tensor(2.0), torch.arange(5.0)
-    >>> fpar.data_parallel(lambda w, x: w * x, w, x)
-    tensor([0., 2., 4., 6., 8.])
-    >>> fpar.data_parallel(lambda w, x: (w * x).mean(), w, x, out_dims="mean")
-    tensor(4.)
+    >>> fpar.data_parallel(lambda w, x: w * x, w, x).tolist()
+    [0.0, 2.0, 4.0, 6.0, 8.0]
+    >>> fpar.data_parallel(lambda w, x: (w * x).mean(), w, x, out_dims="mean").item()
+    4.0
 
     Devices that would get no rows are skipped. To train, `grad_and_value` is faster.
 

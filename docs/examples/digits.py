@@ -13,10 +13,10 @@ from tqdm import trange
 import fpar
 
 torch.manual_seed(0)
-devices = fpar.devices()
+device = fpar.devices()[0]
 digits = load_digits()
 images = F.interpolate(torch.tensor(digits.images[:, None] / 8 - 1).float(), 24, mode="bilinear")
-images, labels = images.to(devices[0]), torch.tensor(digits.target, device=devices[0])
+images, labels = images.to(device), torch.tensor(digits.target, device=device)
 held_out, training = torch.randperm(len(labels)).tensor_split([360])
 
 
@@ -25,7 +25,7 @@ def block(a, b):
 
 
 model = nn.Sequential(*block(1, 32), *block(32, 32), nn.Flatten(), nn.Linear(1152, 10))
-params = dict(model.to(devices[0]).named_parameters())
+params = dict(model.to(device).named_parameters())
 optimizer = torch.optim.Adam(params.values(), lr=2e-3)
 
 
@@ -39,7 +39,7 @@ def one_device(params, batch):
     return dict(zip(params, torch.autograd.grad(value, list(params.values())))), value.detach()
 
 
-all_devices = fpar.grad_and_value(loss, devices=devices)
+all_devices = fpar.grad_and_value(loss)
 
 
 def draw_batch():
@@ -59,10 +59,10 @@ batch = draw_batch()
 gaps = fpar.tree_map(torch.sub, all_devices(params, batch)[0], one_device(params, batch)[0])
 gap = max(leaf.abs().max().item() for leaf in fpar.tree_leaves(gaps))
 
-for _ in (bar := trange(150, desc=f"{len(devices)} lanes on {devices[0].type}")):
+for _ in (bar := trange(150, desc=f"Training on {device.type}")):
     bar.set_postfix(loss=f"{train_step(all_devices)[0]:.3f}")
 with torch.no_grad():
-    scores = fpar.data_parallel(fpar.functional(model), params, images[held_out], devices)
+    scores = fpar.data_parallel(fpar.functional(model), params, images[held_out])
 print(f"Held-out accuracy: {(scores.argmax(1) == labels[held_out]).float().mean():.1%}")
 print(f"Largest difference from the one-device gradient: {gap:.1e}")
 

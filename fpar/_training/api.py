@@ -47,8 +47,9 @@ def grad_and_value(
     """A function from `(params, inputs, *rest)` to `(grads, loss)` for the whole batch.
 
     >>> step = fpar.grad_and_value(lambda w, x: (w * x).mean())
-    >>> step(torch.tensor(2.0), torch.arange(5.0))
-    (tensor(2.), tensor(4.))
+    >>> grad, loss = step(torch.tensor(2.0), torch.arange(5.0))
+    >>> grad.item(), loss.item()
+    (2.0, 4.0)
 
     Gradients sit where `params` do, and have their layout: each replica from `replicate` gets the
     whole gradient, and each piece from `scatter` gets its own piece of it.
