@@ -31,7 +31,7 @@ from fpar._spans import span
 from fpar._torch import transforms
 from fpar._torch.context import jit_tracing, outside_checkpoint
 from fpar._torch.patches.setup import prepare
-from fpar._torch.random import Seeds, SplitGenerators
+from fpar._torch.random import LaneGenerators, Seeds, SplitGenerators
 
 T = TypeVar("T")
 
@@ -203,7 +203,7 @@ class Call:
             lane.communicators = communicators
         if self.sharded is not None:
             work = functools.partial(_with_sharded, self.sharded, work)
-        run = Run(backend, lanes, seeds, work).results
+        run = Run(backend, lanes, self._lane_generators(seeds), work).results
         results = run() if len(backend.devices) == 1 else outside_checkpoint(run)
         self._close_sharded()
         if self.state is not None and self.state.entries:
@@ -213,6 +213,12 @@ class Call:
         for tensors in shared:
             tensors.check_unchanged(self.state)
         return dict(zip(backend.places, results))
+
+    def _lane_generators(self, seeds: Seeds) -> LaneGenerators:
+        places, split = self.backend.places, self.generators
+        devices, blocks = [p.device for p in places.values()], [split.blocks[i] for i in places]
+        alone = len(self._everyone.devices) == 1
+        return LaneGenerators(seeds, devices, blocks, split.are_shared, alone)
 
     def _close_sharded(self) -> None:
         if (sharded := self.sharded) is not None:

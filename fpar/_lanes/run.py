@@ -14,7 +14,7 @@ from fpar._lanes.lock import AWAY
 from fpar._spans import span, watched
 from fpar._torch.context import Context
 from fpar._torch.here import here
-from fpar._torch.random import Generators, Seeds
+from fpar._torch.random import LaneGenerators
 from fpar._torch.switches import read_switches, restore_switches
 from fpar._workers.executor import Executor
 
@@ -25,9 +25,13 @@ class Run(Generic[T]):
     """Calls `work(lane)` for each of this process's lanes, all at once."""
 
     def __init__(
-        self, backend: Backend, lanes: list[Lane], seeds: Seeds, work: Callable[[Lane], T]
+        self,
+        backend: Backend,
+        lanes: list[Lane],
+        generators: LaneGenerators,
+        work: Callable[[Lane], T],
     ) -> None:
-        self._backend, self._lanes, self._seeds, self._work = backend, lanes, seeds, work
+        self._backend, self._lanes, self._generators, self._work = backend, lanes, generators, work
 
     def results(self) -> list[T]:
         """Run the lanes. If any fails, raise the error that the others follow from."""
@@ -39,15 +43,19 @@ class Run(Generic[T]):
         # The lanes of an enclosing call may be changing the switches, and that call restores them.
         switches = read_switches() if outer is None else None
         try:
+            self._generators.open()
             executor.run(self._abort)
             if switches:
                 restore_switches(switches)
             if executor.errors:
                 raise executor.errors[min(executor.errors, key=self._blame)]
+            self._generators.check()
+            self._generators.close()
             return executor.results
         except BaseException:  # An interrupt may have cut any of the steps above short.
             here.lane = outer
-            self._seeds.restore_caller()
+            self._generators.seeds.restore_caller()
+            self._generators.close()
             if switches:
                 restore_switches(switches)
             raise
@@ -66,8 +74,7 @@ class Run(Generic[T]):
         lane, outer = self._lanes[i], here.lane
         try:
             here.lane, lane.callers_event = lane, executor.finished
-            split = lane.call.generators
-            with Generators(self._seeds, split.blocks[lane.index], split.are_shared):
+            with self._generators.lanes[i]:
                 variables, in_context = self._variables.copy(), self._context.run
                 start = self._start_in_contexts if self._needs_contexts else Executor.interruptible
                 result = variables.run(

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import threading
-from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKey
 
 from fpar._torch import checkpoints
 from fpar._torch.compiling import never_compiled
-
-CPU = torch.device("cpu")
+from fpar._torch.random_defaults import (
+    CPU,
+    Loan,
+    default_generator,
+    default_state,
+    has_state,
+    is_capturing,
+    known_draws,
+    plain_dispatch,
+    set_default_state,
+)
 
 
 def _choose_key() -> DispatchKey:
@@ -59,14 +66,18 @@ class Seeds:
     Args:
         replays: Whether the seed is for a checkpoint's recomputation. A recomputation repeats
             earlier draws and then restores the generators, so its draws do not count.
+
+    Attributes:
+        caller: The generators of the lane that makes this call, if it is nested in another.
     """
 
     _base: int | None = None
-    drawn = False  # Whether the caller's generator has been advanced.
+    drawn = False  # Whether `advance_caller` has been called.
+    _defers = _owes_advance = False
 
     def __init__(self, replays: bool = False) -> None:
         self.replays = replays
-        self._caller = current.generators
+        self.caller = current.generators
         self._lock = threading.Lock()
 
     def restore_caller(self) -> None:
@@ -74,7 +85,7 @@ class Seeds:
 
         Ctrl-C can interrupt a lane that runs in that thread while it enters or leaves `Generators`.
         """
-        _make_current(self._caller)
+        _make_current(self.caller)
 
     # A lane that is compiling calls this. Waiting for the compiler under the lock would deadlock.
     @never_compiled
@@ -95,19 +106,60 @@ class Seeds:
         with self._lock:
             if self.drawn:
                 return
-            if self._caller is not None:
-                self._caller.seeds.advance_caller()
-            seed = _draw_seed(self._source())
-            if self._base is None:
-                self._base = seed
+            if self.caller is not None and not self.caller.seeds.replays:
+                self.caller.seeds.advance_caller()
+            if self._defers:
+                self._owes_advance = True
+            else:
+                self._advance()
             self.drawn = True
 
+    def defer_advance(self) -> None:
+        """Leave the CPU's default generator alone until `finish`, since a lane may replay it."""
+        if self.caller is not None:
+            self.caller.seeds.defer_advance()
+        else:
+            self.base()
+            with self._lock:
+                self._defers = True
+
+    def finish(self) -> None:
+        if self._owes_advance:
+            self._owes_advance = False
+            self._advance()
+
+    def _advance(self) -> None:
+        known_draws[CPU] += self.caller is None
+        seed = _draw_seed(self._source())
+        known_draws[CPU] += self.caller is None  # A replay may have started in between.
+        if self._base is None:
+            self._base = seed
+
     def _source(self) -> torch.Generator:
-        return torch.default_generator if self._caller is None else self._caller.on(CPU)
+        return torch.default_generator if self.caller is None else self.caller.on(CPU)
+
+
+class Access(NamedTuple):
+    """What a lane may do with torch's default generators.
+
+    Attributes:
+        card: The accelerator whose default generator is the lane's generator, if there is one.
+        unseeded: Whether that generator goes on from its own state, rather than the lane's seed.
+        exclusive: Other devices whose default generator no other lane uses.
+        shared: The lane's device, if other lanes may use its default generator.
+    """
+
+    card: torch.device | None = None
+    unseeded: bool = False
+    exclusive: tuple[torch.device, ...] = ()
+    shared: tuple[torch.device, ...] = ()
+
+
+_NO_ACCESS = Access()
 
 
 class Generators:
-    """A lane's generators, one for each device. Each is created when it is first needed.
+    """A lane's generators, one for each device. A private one is created when it is first needed.
 
     While this context is entered, they take the place of the default generators in this thread.
 
@@ -118,10 +170,13 @@ class Generators:
     """
 
     _accelerator_seed: int | None = None  # It is set if the lane has seeded all accelerators.
+    _before_seeding: torch.Tensor | None = None  # The state of the card's default generator.
     common = False  # Whether every lane draws the same numbers from these generators.
 
-    def __init__(self, seeds: Seeds, index: int, reseeds: bool = False) -> None:
-        self.seeds, self._index, self.reseeds = seeds, index, reseeds
+    def __init__(
+        self, seeds: Seeds, index: int, reseeds: bool = False, access: Access = _NO_ACCESS
+    ) -> None:
+        self.seeds, self._index, self.reseeds, self.access = seeds, index, reseeds, access
         self._by_device: dict[torch.device, torch.Generator] = {}
 
     def __enter__(self) -> None:
@@ -130,15 +185,27 @@ class Generators:
 
     def __exit__(self, *exception: object) -> None:
         _make_current(self._outer)
-        # A recomputation that leaves a generator changed has made draws that do count.
-        if self.seeds.replays and not self.common and any(map(self._has_changed, self._by_device)):
-            self.seeds.advance_caller()
+        if self.seeds.replays and not self.common:
+            # A recomputation that leaves a generator changed has made draws that do count.
+            if any(map(self._has_changed, self._by_device)):
+                self.seeds.advance_caller()
+            self.seeds.finish()
+        elif self._before_seeding is not None and self.access.card is not None:
+            set_default_state(self.access.card, self._before_seeding)
 
     def on(self, device: torch.device) -> torch.Generator:
         """Return the generator for `device`, in order to read or set its state."""
+        if device == self.access.card:
+            return default_generator(device)
         if device not in self._by_device:
             self._by_device[device] = self._new_generator(device)
         return self._by_device[device]
+
+    def seeding(self, device: torch.device) -> torch.Generator:
+        """Return the generator for `device`, in order to seed it for the rest of the lane."""
+        if self.access.unseeded and device == self.access.card and self._before_seeding is None:
+            self._before_seeding = default_state(device)
+        return self.on(device)
 
     def drawing_on(self, device: torch.device) -> torch.Generator:
         """Return the generator for `device`, and record that the lane draws from it."""
@@ -162,18 +229,28 @@ class Generators:
         for device, generator in list(self._by_device.items()):
             if device != CPU:
                 generator.manual_seed(seed)
+        if self.access.card is not None:
+            self.seeding(self.access.card).manual_seed(seed)
 
     def _has_changed(self, device: torch.device) -> bool:
         fresh = self._new_generator(device)
         with plain_dispatch():
-            return not torch.equal(self._by_device[device].get_state(), fresh.get_state())
+            return not has_state(self._by_device[device], fresh.get_state())
 
     def _new_generator(self, device: torch.device) -> torch.Generator:
-        if device != CPU and self._accelerator_seed is not None:
-            return torch.Generator(device).manual_seed(self._accelerator_seed)
-        return torch.Generator(device).manual_seed(self._initial_seed(device))
+        if device == CPU:
+            return torch.Generator().manual_seed(self.initial_seed(device))
+        if is_capturing(device):
+            raise RuntimeError(
+                f"fpar: a lane needs a random generator of its own on {device}, but none can be "
+                "seeded while a graph is being captured. Capture a call that has a single lane."
+            )
+        seed = self._accelerator_seed
+        return torch.Generator(device).manual_seed(
+            self.initial_seed(device) if seed is None else seed
+        )
 
-    def _initial_seed(self, device: torch.device) -> int:
+    def initial_seed(self, device: torch.device) -> int:
         seed = derive_seed(self.seeds.base(), self._index)
         # Lanes that must draw the same numbers may be on different devices.
         return seed if device == CPU else derive_seed(seed, 0 if self.reseeds else device.index)
@@ -184,68 +261,23 @@ class _CommonGenerators(Generators):
 
     common = True
 
-    def __init__(self, seeds: Seeds, seed: int, reseeds: bool) -> None:
-        super().__init__(seeds, 0, reseeds)
+    def __init__(self, lane: Generators, seed: int) -> None:
+        super().__init__(lane.seeds, 0, lane.reseeds, lane.access)
         self._seed = seed
+        self._loan: Loan | None = None
 
-    def _initial_seed(self, device: torch.device) -> int:
+    def __enter__(self) -> None:
+        if self.access.card is not None and not self.access.unseeded:
+            self._loan = Loan(self.access.card, self._seed, resets=True)
+        super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if self._loan is not None and self._loan.end() and not self.seeds.replays:
+            self.seeds.advance_caller()
+
+    def initial_seed(self, device: torch.device) -> int:
         return self._seed
-
-
-class Snapshot:
-    """The states of this lane's generators for some devices, from which draws can be repeated."""
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._devices = {CPU, *(device for device in devices if device.type != "meta")}
-        self._start = self._end = self._states()
-        self._reseeds = _current().reseeds
-
-    def note_end(self) -> bool:
-        """Record where the draws ended, and return whether there were any."""
-        self._end = self._states()
-        return not _equal_states(self._start, self._end)
-
-    @contextlib.contextmanager
-    def replaying(self) -> Iterator[None]:
-        """Return a context in which this thread makes the same draws again, on other generators."""
-        generators = _replay_generators(self._reseeds)
-        with generators:
-            try:
-                with plain_dispatch():
-                    for device, state in zip(self._devices, self._start):
-                        generators.on(device).set_state(state)
-                yield
-                if not _equal_states(self._states(), self._end):
-                    raise RuntimeError(
-                        "compile=True: this backward has to run compiled code again eagerly, but "
-                        "that drew other random numbers. Leave out compile=True."
-                    )
-            finally:
-                generators._by_device.clear()  # These draws must not advance the caller's.
-
-    def _states(self) -> list[torch.Tensor]:
-        generators = [_current().on(device) for device in self._devices]
-        with plain_dispatch():
-            return [generator.get_state() for generator in generators]
-
-
-def _equal_states(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
-    with plain_dispatch():
-        return all(map(torch.equal, ours, theirs))
-
-
-def replay_privately() -> None:
-    """Make the checkpoints that enclose a draw recompute it on generators of their own.
-
-    In a backward pass after the call has ended, they would otherwise all use torch's default
-    generators, perhaps from several threads at once.
-    """
-    context = functools.partial(_replay_generators, _current().reseeds)
-    checkpoints.in_recomputations(_replay_generators, context)
-
-
-def _replay_generators(reseeds: bool) -> Generators:
-    return Generators(Seeds(replays=True), 0, reseeds)
 
 
 def propose_seed() -> int:
@@ -253,26 +285,17 @@ def propose_seed() -> int:
 
     The caller's generator is advanced only if something is later drawn with that seed.
     """
-    replay_privately()
-    return _draw_seed(_current().on(CPU))
+    return _draw_seed(lane_generators().on(CPU))
 
 
 def common_generators(seed: int) -> Generators:
     """Return a context in which all lanes that pass the same seed draw the same numbers."""
-    return _CommonGenerators(_current().seeds, seed, _current().reseeds)
+    return _CommonGenerators(lane_generators(), seed)
 
 
-def _current() -> Generators:
+def lane_generators() -> Generators:
     assert current.generators is not None  # This is a lane, or a checkpoint's recomputation of one.
     return current.generators
-
-
-@contextlib.contextmanager
-def plain_dispatch() -> Iterator[None]:
-    """Send ops straight to their back end, past all transforms, modes and lanes' generators."""
-    plain, none = DispatchKeySet(DispatchKey.BackendSelect), DispatchKeySet(DispatchKey.Undefined)
-    with torch._C.DisableTorchFunction(), torch._C._ForceDispatchKeyGuard(plain, none):
-        yield
 
 
 def _draw_seed(generator: torch.Generator) -> int:

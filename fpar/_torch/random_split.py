@@ -14,7 +14,8 @@ from typing import TypeVar
 
 import torch
 
-from fpar._torch.random_seeds import derive_seed, plain_dispatch
+from fpar._torch.random_defaults import plain_dispatch
+from fpar._torch.random_seeds import derive_seed
 
 T = TypeVar("T")
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fpar
+from tests.extension import assert_same_draws, checkpointed, mixed, noisy
 from tests.helpers import same
 
 
@@ -64,3 +65,18 @@ def test_generators_that_belong_to_one_lane_are_left_alone(lanes):
     draw = lambda generator: noise(generator, [0])
     same(fpar.spmd(draw, streams=lanes.streams)(fpar.Shards(seeded(), lanes.devices)), expected)
     same(fpar.spmd(lambda own: draw(*own), in_dims="items", **lanes.options)(seeded()), expected)
+
+
+@pytest.mark.eager_only
+@pytest.mark.parametrize("fn", [noisy, mixed])
+def test_a_checkpoint_repeats_an_extensions_draws_unless_lanes_share_a_device(lanes, fn):
+    w, x = lanes.put((torch.rand(16, dtype=torch.float64), torch.rand(7, 16, dtype=torch.float64)))
+    loss = lambda w, x: checkpointed(fn)(w, x).sum()
+    step = fpar.grad_and_value(loss, reduction="sum", **lanes.options)
+    is_job = fpar.distributed.process_count() > 1
+    if is_job or len(set(lanes.devices)) == len(lanes.devices):
+        grad, value = step(w, x)
+        assert_same_draws(grad, w, value)
+    else:
+        with pytest.raises(RuntimeError, match=r"default generator.*one lane for each device"):
+            step(w, x)

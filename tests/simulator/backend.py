@@ -48,6 +48,7 @@ def _device_module():
         current_stream=accelerator.current_stream,
         Stream=torch.Stream,
         Event=torch.Event,
+        is_current_stream_capturing=lambda: bool(library().sim_is_capturing()),
         default_generators=generators,
         manual_seed=lambda seed: generators[_index(None)].manual_seed(seed),
         manual_seed_all=manual_seed_all,

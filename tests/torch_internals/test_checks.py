@@ -65,6 +65,7 @@ def rand_from_default_generator(*args, real=torch.rand, **kwargs):
 
 GONE = object()
 DEFAULT = torch.default_generator
+PLAIN_HOOKS = torch.autograd.graph.saved_tensors_hooks
 # Each is the check that must fail, and the change. Where fpar binds one of torch's functions on
 # import, the change is made to fpar's name for it.
 CHANGES = [
@@ -99,6 +100,7 @@ CHANGES = [
     ("state_functions", torch, "set_rng_state", DEFAULT.set_state),
     ("state_functions", torch, "initial_seed", DEFAULT.initial_seed),
     ("draws", torch, "rand", rand_from_default_generator),
+    ("checkpoints_replay", torch_checkpoint._checkpoint_hook, "__enter__", PLAIN_HOOKS.__enter__),
 ]
 
 

@@ -2,7 +2,7 @@
 
 Where a change could give a wrong answer, a check runs a tiny example and looks at the result. Where
 a change could only raise, it is enough that the name exists. Code that has a harmless fallback
-(`lookups`, `native`, `profiler` and `patches.shared_compiles`) needs no check.
+(`lookups`, `native`, `profiler`, `patches.shared_compiles` and `patches.card_limits`) needs none.
 
 The checks must go unnoticed, so none of them may do any of the following:
 
@@ -39,7 +39,11 @@ BEFORE_PATCHING: Sequence[Check] = (
     checkpoints.check_recomputation,
     checkpoints.check_reentrant,
 )
-AFTER_PATCHING: Sequence[Check] = (generators.check_state_functions, generators.check_draws)
+AFTER_PATCHING: Sequence[Check] = (
+    generators.check_state_functions,
+    generators.check_draws,
+    generators.check_checkpoints_replay,
+)
 
 
 def run(checks: Sequence[Check]) -> None:

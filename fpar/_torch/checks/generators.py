@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 import torch
+from torch.utils import checkpoint as torch_checkpoint
 
 from fpar._torch.checks.samples import sample
 from fpar._torch.compatibility import CheckFailed, require
-from fpar._torch.random_seeds import CPU, Generators, Seeds
+from fpar._torch.random_defaults import CPU
+from fpar._torch.random_replay import Replay
+from fpar._torch.random_seeds import Generators, Seeds
 
 
 def check_state_functions() -> None:
@@ -35,6 +39,14 @@ def check_draws() -> None:
             before = generator.get_state()
             draw()
             require(not generator.get_state().equal(before), f"{name} cannot be redirected")
+
+
+def check_checkpoints_replay() -> None:
+    """Open a checkpoint's hooks for a stub of its state, as `checks.checkpoints` does."""
+    frame = SimpleNamespace(recompute_fn=lambda: None, unpack_error_cb=None)
+    with _lane_generator(), torch_checkpoint._checkpoint_hook(frame):
+        contexts = getattr(frame.recompute_fn, "contexts", ())
+    require(Replay in contexts, "the start of a checkpoint cannot be observed")
 
 
 @contextlib.contextmanager

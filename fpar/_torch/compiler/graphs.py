@@ -23,7 +23,7 @@ from fpar._torch.compiler.limits import CHECKPOINT
 from fpar._torch.engine import NestableRule, gradients, keeps_graph, only_reverse_mode
 from fpar._torch.graph import link
 from fpar._torch.graph_writes import example
-from fpar._torch.random_seeds import Snapshot
+from fpar._torch.random_replay import Snapshot
 from fpar._torch.settings import apply_settings, read_settings
 
 Marker = Callable[[], contextlib.AbstractContextManager[object]]
@@ -133,7 +133,7 @@ class _Run(NestableRule):
                 "compile=True: this backward has to run compiled code again eagerly, but one of "
                 "its inputs has been modified in place. Modify a clone, or leave out compile=True."
             )
-        if self._graph.may_draw and not inductor.keeps_order_of_draws():
+        if self._generators and self._generators.has_draws and not inductor.keeps_order_of_draws():
             raise RuntimeError(
                 "compile=True: this backward has to run compiled code again eagerly, but this "
                 "version of torch cannot repeat its random draws. Upgrade torch, or leave out "

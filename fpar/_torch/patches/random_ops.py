@@ -8,7 +8,6 @@ dispatch modes, and see only plain tensors.
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -17,7 +16,17 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from fpar._torch.compiling import never_compiled
-from fpar._torch.random_seeds import CPU, KEY, Generators, current, replay_privately
+from fpar._torch.random_defaults import (
+    CPU,
+    default_generator,
+    default_state,
+    has_state,
+    known_draws,
+    lock,
+    plain_dispatch,
+    set_default_state,
+)
+from fpar._torch.random_seeds import KEY, Generators, current
 from fpar._torch.random_split import is_split
 
 T = TypeVar("T")
@@ -29,7 +38,6 @@ _COMPOSITES = (
 )
 # A Library unregisters its kernels when it is garbage-collected, so these are kept alive.
 _libraries: list[torch.library.Library] = []
-_default_generator_locks: dict[torch.device, threading.Lock] = {}
 
 
 @functools.cache
@@ -81,9 +89,10 @@ def _kernel(op: OpOverload) -> Callable[..., object]:
         # Autograd's and TorchScript's threads inherit the key, but not the lane's generators.
         if generators is None or keys.has(DispatchKey.Meta):
             return run()
-        replay_privately()
         device = _device_of(*args, *kwargs.values())
         if position is None:
+            if device == generators.access.card:
+                return _on_own_card(run, generators, device, draws=False)
             # The op takes no generator. On the CPU, such ops draw by calling ops that do take one.
             return run() if device == CPU else _on_default_generator(run, generators, device)
         given = args[position] if position < len(args) else kwargs.get("generator")
@@ -92,6 +101,9 @@ def _kernel(op: OpOverload) -> Callable[..., object]:
             or _is_accelerator_default(given)
             or (generators.common and is_split(given))
         ):
+            if device == generators.access.card:
+                args, kwargs["generator"] = args[:position], generators.on(device)
+                return _on_own_card(run, generators, device, draws=True)
             given = generators.drawing_on(device)
             args, kwargs["generator"] = args[:position], given
         elif not is_split(given):
@@ -101,6 +113,34 @@ def _kernel(op: OpOverload) -> Callable[..., object]:
         return result
 
     return kernel
+
+
+def _on_own_card(
+    run: Callable[[], T], generators: Generators, card: torch.device, draws: bool
+) -> T:
+    """Call `run` in a lane that uses the card's default generator.
+
+    Args:
+        draws: Whether the op counts as a draw even if it leaves the generator as it was.
+    """
+    with lock(card):
+        known_draws[card] += 1
+        if not generators.reseeds:
+            return run()
+        generator = default_generator(card)
+        if _has_advanced(generator):  # A kernel outside ATen has drawn since the last op.
+            generators.after_draw(generator)
+        result = run()
+        if draws or _has_advanced(generator):
+            generators.after_draw(generator)
+        return result
+
+
+def _has_advanced(generator: torch.Generator) -> bool:
+    """Return whether anything has drawn from the generator since it was seeded."""
+    with plain_dispatch():
+        seeded = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+        return not has_state(generator, seeded.get_state())
 
 
 def _is_accelerator_default(generator: torch.Generator) -> bool:
@@ -136,26 +176,22 @@ def _on_default_generator(run: Callable[[], T], generators: Generators, device: 
     This is for ops that take no generator, such as fused dropout, attention and RNNs. They read
     the default generator when they are launched, so its state can be restored straight afterwards.
     """
-    module, generator = torch.get_device_module(device), generators.on(device)
-    before = generator.get_state()
-    with _default_generator_locks.setdefault(device, threading.Lock()):
-        current.generators = None  # The patched functions below must reach the default generator.
+    generator = generators.on(device)
+    with plain_dispatch():
+        before = generator.get_state()
+    with lock(device):
+        current.generators = None  # The ops that this one calls must reach the default generator.
         try:
-            outside = module.get_rng_state(device)
-            module.set_rng_state(before, device)
+            outside = default_state(device)
+            set_default_state(device, before)
             try:
                 result = run()
-                after = module.get_rng_state(device)
+                after = default_state(device)
             finally:
-                module.set_rng_state(outside, device)
+                set_default_state(device, outside)
         finally:
             current.generators = generators
     # Attention without dropout comes here too, and must not advance the caller's generator.
-    if (generators.seeds.drawn and not generators.reseeds) or not _states_equal(before, after):
+    if (generators.seeds.drawn and not generators.reseeds) or not has_state(generator, after):
         generators.after_draw(generators.drawing_on(device).set_state(after))
     return result
-
-
-def _states_equal(state: torch.Tensor, other: torch.Tensor) -> bool:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        return state.equal(other)

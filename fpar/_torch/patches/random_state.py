@@ -17,7 +17,8 @@ from torch.types import Device
 
 from fpar._torch.compiling import never_compiled
 from fpar._torch.patches.random_ops import indexed
-from fpar._torch.random_seeds import CPU, Generators, current
+from fpar._torch.random_defaults import CPU, lock
+from fpar._torch.random_seeds import Generators, current
 
 T = TypeVar("T")
 
@@ -76,32 +77,36 @@ def _redirect_cpu() -> None:
 def _redirect_accelerator(kind: str) -> None:
     """Wrap the functions of the accelerator's module, such as `torch.cuda.get_rng_state`."""
 
-    def on(generators: Generators, device: Device = kind) -> torch.Generator:
+    def card(device: Device = kind) -> torch.device:
         named = torch.device(kind, device) if isinstance(device, int) else device or kind
-        return generators.on(indexed(torch.device(named)))
+        return indexed(torch.device(named))
 
     def get_rng_state(generators: Generators, device: Device = kind) -> torch.Tensor:
-        return on(generators, device).get_state()
+        generator = generators.on(card(device))
+        with lock(generator.device):
+            return generator.get_state()
 
     def set_rng_state(
         generators: Generators, new_state: torch.Tensor, device: Device = kind
     ) -> None:
-        on(generators, device).set_state(new_state)
+        generator = generators.on(card(device))
+        with lock(generator.device):
+            generator.set_state(new_state)
 
     def manual_seed(generators: Generators, seed: int) -> None:
-        on(generators).manual_seed(int(seed))
+        generators.seeding(card()).manual_seed(int(seed))
 
     def manual_seed_all(generators: Generators, seed: int) -> None:
         generators.seed_accelerators(int(seed))
 
     def seed(generators: Generators) -> None:
-        on(generators).seed()
+        generators.seeding(card()).seed()
 
     def seed_all(generators: Generators) -> None:
         generators.seed_accelerators(torch.Generator().seed())
 
     def initial_seed(generators: Generators, device: Device = kind) -> int:
-        return on(generators, device).initial_seed()
+        return generators.on(card(device)).initial_seed()
 
     module = torch.get_device_module(kind)
     seeding = manual_seed, manual_seed_all, seed, seed_all, initial_seed

@@ -7,6 +7,7 @@ import threading
 from fpar._torch import checks, transforms
 from fpar._torch.compatibility import reporting_changes
 from fpar._torch.patches import (
+    checkpoint_draws,
     forward_mode,
     functional_call,
     module_hooks,
@@ -15,6 +16,7 @@ from fpar._torch.patches import (
     shared_compiles,
 )
 
+_PATCHES = checkpoint_draws, forward_mode, functional_call, module_hooks, random_ops, random_state
 _lock = threading.Lock()
 _ready = False
 
@@ -36,7 +38,7 @@ def _check_and_install() -> None:
             return
         checks.run(checks.BEFORE_PATCHING)
         with transforms.untransformed():
-            for patch in forward_mode, functional_call, module_hooks, random_ops, random_state:
+            for patch in _PATCHES:
                 patch.install()
         checks.run(checks.AFTER_PATCHING)
         _ready = True
