@@ -40,6 +40,9 @@ T = TypeVar("T")
 # Returns a context to hold open while compiled code runs, given that code's name.
 Observer = Callable[[str], AbstractContextManager[object]]
 
+# How many versions of a function each card may have, and the CPU's lanes together. Training and
+# evaluation each take several, for the shards' sizes.
+_VERSIONS = 16
 _log = logging.getLogger("fpar")
 
 
@@ -172,7 +175,7 @@ def _dynamo_options() -> dict[str, Any]:
     return {
         "ignore_logging_functions": ignored,
         "nested_graph_breaks": False,  # `LossGraph` relies on a break leaving the whole loss out.
-        "recompile_limit": 16,  # Training and evaluation each take several, for the shards' sizes.
+        "recompile_limit": _VERSIONS,
         "skip_nnmodule_hook_guards": False,  # Otherwise a hook that is added later would never run.
         "suppress_errors": False,
     }

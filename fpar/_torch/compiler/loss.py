@@ -43,9 +43,18 @@ def _mark(loss: Tensor, scale: Tensor) -> Tensor:
     return loss.view_as(loss)
 
 
-@functools.lru_cache(maxsize=64)
 def scale_tensor(scale: float) -> Tensor:
     """Return the scale as a tensor, on whose value Dynamo does not specialise."""
+    assert here.lane is not None
+    if (device := here.lane.device).type == "cpu":
+        return _scale_on_cpu(scale)
+    # A copy from the CPU would wait for the card, and a cached tensor could be on another stream.
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    return torch.full((1,), scale, dtype=dtype, device=device)
+
+
+@functools.lru_cache(maxsize=64)
+def _scale_on_cpu(scale: float) -> Tensor:
     return torch.full((1,), scale, dtype=torch.float64, device="cpu")
 
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch._C._dynamo import eval_frame
 
 from fpar._torch.compatibility import SIGNS_OF_CHANGE
-from fpar._torch.patches import compiling_flag
+from fpar._torch.patches import card_limits, compiling_flag
 from fpar._torch.random_seeds import current
 
 if TYPE_CHECKING:
@@ -43,7 +43,8 @@ def install_if_imported() -> None:
 
 @functools.cache
 def _install() -> None:
-    for patch in _patch_cache_miss, _patch_fullgraph_switch, compiling_flag.install:
+    others = compiling_flag.install, card_limits.install
+    for patch in _patch_cache_miss, _patch_fullgraph_switch, *others:
         with contextlib.suppress(*SIGNS_OF_CHANGE):
             patch()
 
@@ -67,9 +68,10 @@ def _patch_cache_miss() -> None:
             with contextlib.suppress(*SIGNS_OF_CHANGE):
                 if (compiled := _find_compiled(self, frame)) is not None:
                     return _for_one_use(compiled)
-            with compiling_flag.for_this_thread():
+            with compiling_flag.for_this_thread(), card_limits.total_for_each_card(frame):
                 result = original(self, frame, *args, **kwargs)
             with contextlib.suppress(*SIGNS_OF_CHANGE):
+                card_limits.note_compilation(frame, result)
                 # Removing an entry runs a frame that dynamo skips, so skips must not be entries.
                 if result.guarded_code is not None:
                     _not_yet_cached[_key(self, frame)] = result
