@@ -187,19 +187,31 @@ class Trial:
         self, seed: int, alerts: list[str], keep: Callable[[Change], bool] | None = None
     ) -> Iterator[None]:
         """Seed the generators and collect alerts, then restore the generators and shared state."""
-        random_state = torch.get_rng_state()
         tokens = collected.set(alerts), observer.set(self.state.note_call)
         try:
-            torch.set_rng_state(torch.Generator().manual_seed(seed).get_state())
-            if seed:
-                self.state.reseed(seed)
-            with torch.inference_mode(False), torch.enable_grad():
-                yield
+            with _seeded(self.output_device, seed):
+                if seed:
+                    self.state.reseed(seed)
+                with torch.inference_mode(False), torch.enable_grad():
+                    yield
         finally:
             collected.reset(tokens[0])
             observer.reset(tokens[1])
-            torch.set_rng_state(random_state)
             self.state.restore(keep)
+
+
+@contextlib.contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the CPU's generator and that of the unsplit call's device, and then restore them."""
+    seeded_state = lambda device: torch.Generator(device).manual_seed(seed).get_state()
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.set_rng_state(seeded_state("cpu"))
+        if device.type not in ("cpu", "meta"):
+            module = torch.get_device_module(device)
+            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+            module.set_rng_state(seeded_state(device), device)
+        yield
 
 
 def _is_per_lane(rule: Any) -> bool:
