@@ -69,12 +69,16 @@ class JobDownloads:
         late = (number for number, download in self._queue if not download.has_arrived())
         return next(late, self.handshakes + 1)
 
-    def deliver(self, wait: bool = False) -> None:
-        """Deliver the downloads that have arrived in every process, or with `wait`, all of them."""
-        while self._queue and (wait or self._queue[0][0] < self.arrived_everywhere):
+    def deliver(self, up_to: int) -> None:
+        """Deliver the downloads that have arrived in every process, up to this number."""
+        while self._queue and self._queue[0][0] < min(self.arrived_everywhere, up_to + 1):
+            self._queue.popleft()[1].deliver()
+
+    def deliver_all(self) -> None:
+        """Wait for all of this process's downloads, and deliver them."""
+        while self._queue:
             _, download = self._queue.popleft()
-            if wait:
-                download.has_arrived(wait=True)
+            download.has_arrived(wait=True)
             download.deliver()
 
     def clear(self) -> None:
@@ -130,7 +134,7 @@ def when_known(values: Tensor, report: Report, wait: bool = False) -> bool:
 def report_finished(wait: bool = False) -> None:
     """Make the deferred reports whose values have reached the CPU, or with `wait`, all of them."""
     if wait:
-        of_job.deliver(wait=True)
+        of_job.deliver_all()
     while pending:
         try:
             download = pending.popleft()

@@ -49,6 +49,7 @@ class CallState:
         found = fingerprint.Fingerprints(connection, caller, arguments, not from_first_process)
         self.channel.checks += found.checks
         self.channel.on_agreement = found.note_agreement
+        self._earlier_downloads = alerts.of_job.handshakes  # Their highest number.
         self.tokens, self.boundary = EffectTokens(), Boundary(caller)
         self.move_numbers = itertools.count(1)
         self.runs_lanes = self.has_slices = False
@@ -73,7 +74,7 @@ class CallState:
         self._reservation.enter_context(connection.reserved(self.channel.caller))
         connection.pending_call, self._entered = None, 1
         try:
-            alerts.of_job.deliver()
+            alerts.of_job.deliver(self._earlier_downloads)
         except BaseException as error:
             self.exit(error)
             raise
@@ -125,6 +126,7 @@ class CallState:
         self.reports = list(reports)
         if any(draws) and not drew:  # Or the processes would shuffle the next epoch differently.
             Seeds().advance_caller()
+        alerts.of_job.deliver(self._earlier_downloads)  # More may be known to have arrived.
         return flags.union(*each_flags)
 
 

@@ -105,7 +105,7 @@ def leave(error: BaseException | None) -> None:
     agreed = True
     try:
         if connection is not None and connection.drain() and error is None:
-            alerts.of_job.deliver(wait=True)
+            alerts.of_job.deliver_all()
     finally:
         if connection is not None:
             alerts.of_job.clear()
