@@ -19,13 +19,14 @@ TOTAL_SECONDS = 570
 REQUIRED = ["torch", "numpy", "pytest", "pytest_timeout", "xdist"]
 
 
-def tests(name, path, *, workers=0, **env):
+def tests(name, *arguments, workers=0, **env):
     # Other installed plugins may warn as they start, and warnings are errors.
     plugins = ["-p", "pytest_timeout", "-p", "xdist.plugin", "-p", "no:cacheprovider"]
     # A signal cannot interrupt a wait for the card, but a worker that exits is replaced.
     timeouts = ["--timeout-method=thread"] if workers else []
     report = ["-q", "--tb=short", "--maxfail=200", "--show-capture=stderr", "--color=no"]
-    command = [sys.executable, "-m", "pytest", *plugins, *timeouts, *report, f"-n{workers}", path]
+    options = [*plugins, *timeouts, *report, f"-n{workers}"]
+    command = [sys.executable, "-m", "pytest", *options, *arguments]
     env = {
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "HF_HUB_OFFLINE": "1",
@@ -34,7 +35,7 @@ def tests(name, path, *, workers=0, **env):
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         **env,
     }
-    details = r"^(FAILED|ERROR) |^SKIPPED .*(tests/gpu|could not import)"
+    details = r"^(FAILED|ERROR) |^SKIPPED .*(tests/gpu|could not import)(?!.*more than one card)"
     return Stage(name, command, r"^\d+ \w+.* in [\d.]+s", details, env)
 
 
@@ -53,6 +54,8 @@ def plan(logs):
     cores = os.cpu_count() or 1
     # Streams that share one of the card's queues, of which there are 8 by default, cannot race.
     ordering = tests("ordering", "tests/gpu/test_ordering.py", CUDA_DEVICE_MAX_CONNECTIONS="32")
+    # Each process of a job has a log in this folder, even if the stage runs out of time.
+    nccl = tests("nccl", "tests/gpu/test_nccl.py", f"--basetemp={logs / 'nccl-jobs'}", workers=4)
     others = [
         tests("contract", "tests/contract", workers=max(1, min(8, cores // 2))),
         tests("checkpointing", "tests/gpu/test_checkpointing.py", workers=1),
@@ -62,7 +65,7 @@ def plan(logs):
     ]
     return [
         ([ordering], 70),
-        ([tests("nccl", "tests/gpu/test_nccl.py", workers=4)], 140),
+        ([nccl], 140),
         ([benchmark(logs)], 120),
         (others, TOTAL_SECONDS),
     ]

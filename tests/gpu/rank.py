@@ -37,6 +37,8 @@ def checks(folder, rank, size):
     """Run `job_checks.py`."""
     join()
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
+    # A process that waits for its card for ever then prints its stacks before the job is killed.
+    options += [f"--timeout={TIMEOUT + 15}", "--timeout-method=thread"]
     path = Path(__file__).with_name("job_checks.py")
     status = int(pytest.main([*options, f"--basetemp={folder / str(rank)}", str(path)]))
     fpar.distributed.shutdown()

@@ -58,7 +58,7 @@ def run_job(task, folder, environments, limit):
 def check_job(folder, environments, task="checks"):
     if not is_simulated():
         require_cuda("NCCL")
-    succeeded, output = run_job(task, folder / "job", environments, 90 if is_cuda() else 250)
+    succeeded, output = run_job(task, folder / "job", environments, 80 if is_cuda() else 250)
     if not succeeded:
         pytest.fail(output, pytrace=False)
 
@@ -69,7 +69,7 @@ def two_on_one_card(tmp_path_factory):
     own_host = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_NET": "Socket"}
     hosts = [{**own_host, "NCCL_HOSTID": f"fpar-host-{rank}"} for rank in range(2)]
     if is_cuda():
-        accepted, output = run_job("probe", tmp_path_factory.mktemp("nccl") / "job", hosts, 40)
+        accepted, output = run_job("probe", tmp_path_factory.mktemp("nccl") / "job", hosts, 35)
         if not accepted:
             ending = " ".join(output[-1000:].split())
             pytest.skip(f"NCCL refuses two processes on one card in plain torch too: {ending}")
