@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
 from fpar._comm.backend import Backend
 from fpar._devices.discovery import Devices, JobDevices, Streams
+from fpar._lanes.default_lanes import ChooseDevices
 from fpar._mesh import Mesh, flat_devices, grid_of, resolve_mesh
 from fpar._partition.argument import Argument
 from fpar._shards import Shards
@@ -16,9 +17,6 @@ from fpar._threads.backend import thread_backend
 from fpar._trees.structure import flatten
 from fpar.distributed._backend import announce_failure, process_backend
 from fpar.distributed._devices import ProcessDevices
-
-# Given a call's arguments, returns its devices, or None for `fpar.devices()`.
-ChooseDevices = Callable[[Sequence[Argument]], Devices | None]
 
 
 def open_backend(
@@ -48,7 +46,7 @@ def open_backend(
                 if devices is None or (type(devices) is not Mesh and type(shards.devices) is Mesh):
                     devices = shards.devices
     elif devices is None and choose is not None:
-        devices = choose(arguments)
+        devices = choose()
     devices = resolve_mesh(devices, caller)
     for argument in resident:
         argument.check_resident_on(devices)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fpar._backends import ChooseDevices, Preparing, open_backend
+from fpar._backends import Preparing, open_backend
 from fpar._comm.backend import Backend
 from fpar._devices.discovery import (
     CPU,
@@ -21,7 +21,7 @@ from fpar._devices.discovery import (
 from fpar._devices.discovery import devices as default_devices
 from fpar._lanes.call import Call
 from fpar._lanes.compiled import check_compile, compiler_for_call
-from fpar._lanes.default_lanes import on_default_lanes
+from fpar._lanes.default_lanes import ChooseDevices, on_default_lanes
 from fpar._lanes.lane import Lane
 from fpar._mesh import resolve_mesh
 from fpar._partition.argument import Argument
@@ -119,8 +119,8 @@ def data_parallel(
         devices: By default those of any `Shards`, or else every accelerator or the job's devices.
             On the CPU the default is at most four lanes, which share `torch.get_num_threads()`.
             It is all of `fpar.devices()` if the call may depend on their number: with `sizes`,
-            `streams`, `"items"`, `"stack"` or `"keep"`, or if `fn` uses a collective,
-            `axis_index` or `axis_size`.
+            `streams`, `"items"`, `"stack"` or `"keep"`, or if `fn` names `devices` or a
+            collective such as `psum`.
         in_dims: As `dim` in `scatter`.
         out_dims: A prefix of the output. An int concatenates along that dimension; `"items"`
             joins lists; `"sum"`, `"mean"`, `"max"` and `"min"` reduce over lanes; `"stack"` adds a

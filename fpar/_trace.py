@@ -154,7 +154,7 @@ class Trace:
     def _synchronize(self) -> None:
         """Wait for the caller's stream on every accelerator that the trace has seen."""
         for device in tuple(self._accelerators):
-            synchronize(streams.current(device))
+            streams.synchronize(streams.current(device))
 
 
 @contextlib.contextmanager
@@ -184,15 +184,8 @@ def _compiled(run: LaneRecord, name: str, lane: LaneInfo) -> Iterator[None]:
 
 def _time_when_idle(lane: LaneInfo) -> float:
     """Wait until the lane's stream has finished its work, and return the time."""
-    synchronize(lane.place)
+    streams.synchronize(lane.place)
     return perf_counter()
-
-
-def synchronize(place: streams.Place) -> None:
-    """Block until the work that is queued in a place has finished."""
-    # MPS cannot synchronize a stream in torch 2.13, but every accelerator can wait for an event.
-    if place.stream is not None:
-        streams.Event(place).is_reached(wait=True)
 
 
 def _off_core_clock(lane: LaneInfo) -> float:

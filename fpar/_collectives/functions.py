@@ -18,7 +18,7 @@ from fpar._collectives.operands import Operands
 from fpar._collectives.replay import replayable
 from fpar._comm.signature import Signature
 from fpar._devices.grid import Grid, with_axes
-from fpar._devices.streams import current
+from fpar._devices.streams import current, synchronize
 from fpar._devices.zeros import zeros_with_no_gradient, zeros_with_zero_gradient
 from fpar._partition.weights import as_weight, normalized_weights
 from fpar._trees import rows
@@ -242,9 +242,8 @@ def barrier(axis_name: Hashable = None) -> None:
     """Wait until every lane is here, and has finished the work that it gave its device."""
     lane = running_lane("barrier")
     communicator = find_communicator("barrier", lane, axis_name)
-    for stream in {lane.place.stream, current(lane.device).stream}:
-        if stream is not None:
-            stream.synchronize()
+    for place in {place.stream: place for place in (lane.place, current(lane.device))}.values():
+        synchronize(place)
     communicator.all_gather_object(Signature(with_axes("barrier", communicator.grid)), None)
 
 

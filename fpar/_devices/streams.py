@@ -178,6 +178,13 @@ class Event:
             waiter.stream.wait_event(self._events[0])
 
 
+def synchronize(place: Place) -> None:
+    """Block until the work that is queued in a place has finished."""
+    # MPS cannot synchronize a stream in torch 2.13, but every accelerator can wait for an event.
+    if place.stream is not None:
+        Event(place).is_reached(wait=True)
+
+
 def _free_events(events: list[torch.Event], place: Place) -> None:
     with _on_device_of(place):
         events.clear()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fpar._backends import ChooseDevices, Preparing, open_backend
+from fpar._backends import Preparing, open_backend
 from fpar._comm.backend import Backend, Reducer
 from fpar._comm.moves import LocalMoves
 from fpar._devices import streams
@@ -20,6 +20,7 @@ from fpar._devices.zeros import zeros_with_no_gradient
 from fpar._lanes.agreement import compare_lanes
 from fpar._lanes.call import Call
 from fpar._lanes.compiled import compiler_for_call
+from fpar._lanes.default_lanes import ChooseDevices
 from fpar._lanes.lane import Lane
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery

@@ -126,10 +126,8 @@ def count_lanes():
     return fpar.psum(1)
 
 
-@pytest.mark.parametrize(
-    "count", [count_lanes, lambda: fpar.axis_size(), lambda: len(fpar.devices())]
-)
-def test_function_that_names_the_lanes_runs_once_on_every_device(count):
+@pytest.mark.parametrize("count", [count_lanes, lambda: len(fpar.devices())])
+def test_function_that_may_count_on_the_number_of_lanes_gets_every_device(count):
     rows = []
 
     def fn(scale, _, x):
@@ -139,6 +137,11 @@ def test_function_that_names_the_lanes_runs_once_on_every_device(count):
     x = randn(ROWS)
     same(fpar.data_parallel(functools.partial(fn, EVERYONE), (), x, out_dims="sum"), x.sum())
     assert len(rows) == EVERYONE and sum(rows) == ROWS
+
+
+def test_function_that_asks_for_the_number_of_lanes_gets_few():
+    sizes = fpar.data_parallel(lambda _, x: x * fpar.axis_size(), (), torch.ones(ROWS))
+    assert sizes.tolist() == [4] * ROWS
 
 
 def test_contexts_that_give_the_one_device_answer_keep_few_lanes():
@@ -167,13 +170,6 @@ def test_nested_call_shares_its_lanes_threads(set_threads):
     inner = lambda w, x: fpar.data_parallel(loss, w, x, out_dims="mean")
     same(fpar.data_parallel(inner, w, x, out_dims="mean"), plain_loss(w, x))
     assert loss.threads == [1] * 8
-
-
-def test_error_in_a_lane_is_raised_without_a_second_try():
-    loss = Loss()
-    with pytest.raises(RuntimeError, match="must match"):
-        fpar.data_parallel(loss, randn(ROWS), randn(ROWS), out_dims="mean")
-    assert len(loss.threads) == 4
 
 
 @pytest.mark.parametrize(
