@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.compiling import without_inductor
 from tests.helpers import run_script
 from tests.pages import ROOT, assert_demo_learns, code_of, run_page
 
@@ -15,7 +16,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 )
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_page(page)
+    with without_inductor():
+        run_page(page)
 
 
 @pytest.mark.inductor
