@@ -1,4 +1,7 @@
-"""Train a small convolutional net on handwritten digits, with the batch split over lanes."""
+"""Train a small convolutional net on handwritten digits, with each batch split over the devices.
+
+The script also compares fpar's gradients and step time with those of plain torch on one device.
+"""
 
 import statistics
 import time
@@ -35,6 +38,7 @@ def loss(params, batch):
 
 
 def one_device(params, batch):
+    """Return the gradients and the loss, computed by plain torch for comparison."""
     value = loss(params, batch)
     return dict(zip(params, torch.autograd.grad(value, list(params.values())))), value.detach()
 
@@ -48,6 +52,7 @@ def draw_batch():
 
 
 def train_step(grad_and_value):
+    """Update the parameters once, and return the loss and the seconds that the step took."""
     start = time.perf_counter()
     grads, value = grad_and_value(params, draw_batch())
     fpar.set_grads(params, grads)
@@ -55,6 +60,7 @@ def train_step(grad_and_value):
     return value.item(), time.perf_counter() - start
 
 
+# Before training, compare the two ways of computing the gradients on the same batch.
 batch = draw_batch()
 gaps = fpar.tree_map(torch.sub, all_devices(params, batch)[0], one_device(params, batch)[0])
 gap = max(leaf.abs().max().item() for leaf in fpar.tree_leaves(gaps))
@@ -66,6 +72,7 @@ with torch.no_grad():
 print(f"Held-out accuracy: {(scores.argmax(1) == labels[held_out]).float().mean():.1%}")
 print(f"Largest difference from the one-device gradient: {gap:.1e}")
 
+# The two kinds of step alternate, so that a change in the machine's load affects both.
 times = [(train_step(all_devices)[1], train_step(one_device)[1]) for _ in range(25)]
 ours, plain = (1000 * statistics.median(column) for column in zip(*times))
 print(f"Step time: {ours:.0f} ms with fpar, {plain:.0f} ms with plain torch ({plain / ours:.2f}x)")

@@ -3,8 +3,8 @@
     python docs/examples/finetune.py checkpoint --text book.txt
     torchrun --nproc-per-node 2 docs/examples/finetune.py checkpoint --text book.txt
 
-Either command resumes from the checkpoint that the other one left, on any number of devices.
-This needs `transformers` and `tqdm`.
+The first command uses one process, and the second uses two. Either one can resume from a checkpoint
+that the other saved, on any number of devices. The script needs `transformers` and `tqdm`.
 """
 
 import argparse
@@ -32,7 +32,8 @@ devices = fpar.distributed.init()
 is_first = fpar.distributed.process_index() == 0
 say = print if is_first else lambda *_: None
 
-# Each paragraph is a row. Repeats are dropped, so that no held-out row is also trained on.
+# Each paragraph is one row of a batch. Duplicates are dropped, so that the model is never trained
+# on a held-out paragraph.
 text = args.text.read_text(encoding="utf-8") if args.text else "\n\n".join(topics.values())
 paragraphs = [p for p in dict.fromkeys(" ".join(p.split()) for p in text.split("\n\n")) if " " in p]
 if len(paragraphs) <= 2 * args.batch:
@@ -41,11 +42,11 @@ held_out, training = paragraphs[: 2 * args.batch], paragraphs[2 * args.batch :]
 tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
-# Dropout stays off: its masks would depend on the number of devices.
+# eval() turns dropout off, because its masks would depend on the number of devices.
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
 params = fpar.shard(dict(model.named_parameters()), devices)
 for param in model.parameters():
-    param.data = torch.empty(0)  # Frees the Module's own copy, and keeps its ties and buffers.
+    param.data = torch.empty(0)  # Free the Module's copy. Tied weights and buffers are kept.
 forward = fpar.functional(model)
 optimizer = torch.optim.AdamW(fpar.tree_leaves(params), 5e-5)
 warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.2, total_iters=4)
@@ -63,7 +64,7 @@ def loss(params, batch):
 
 
 def tokens(batch):
-    """The loss is a mean over these, and the devices get different numbers of them."""
+    """Count the tokens that the loss averages over. Each device's loss is weighted by its count."""
     return batch["attention_mask"][:, 1:].sum()
 
 
@@ -76,7 +77,7 @@ gradient = fpar.grad_and_value(loss, weight=tokens)
 
 
 def train_step(step):
-    # Each step's batch depends only on its number, so every process and every run draws the same.
+    # The step number is the seed, so every process and every resumed run draws the same batch.
     order = torch.randperm(len(training), generator=torch.Generator().manual_seed(step))
     grads, value = gradient(params, encode([training[i] for i in order[: args.batch]]))
     grads, _ = fpar.clip_by_global_norm(grads, 1.0)

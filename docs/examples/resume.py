@@ -2,7 +2,8 @@
 
     torchrun --nproc-per-node 2 --max-restarts 3 docs/examples/resume.py checkpoints
 
-Kill a worker while it runs: torchrun starts them all again, and the final weights are the same.
+If you kill a worker while it runs, torchrun restarts all the workers. They resume from the last
+checkpoint, and end with the same weights as a run that was not interrupted.
 """
 
 import sys
@@ -33,7 +34,7 @@ if (folder / ".metadata").exists():  # This file appears only once a save is com
     say(f"resumed after step {state['step']}", flush=True)
 
 for step in range(state["step"] + 1, STEPS + 1):
-    torch.manual_seed(step)  # Each step's batch depends only on its number.
+    torch.manual_seed(step)  # Every process and every resumed run draws the same batch.
     x = torch.randn(50, 8)
     grads, loss = gradient(params, (x, x.sin().sum(1, keepdim=True)))
     fpar.set_grads(params, grads)
