@@ -19,19 +19,22 @@ def functional(
     >>> f({"weight": torch.tensor([[1.0, 2.0]])}, torch.ones(2))
     tensor([3.])
 
-    This is like `torch.func.functional_call`, but it can run any method. It never swaps tensors
-    into `module`, so threads may share the Module. `params` maps names to tensors, with the names
-    of `named_parameters()` and `named_buffers()`. It may also be a sequence of such dicts. Any
-    tensor that it leaves out is taken from `module`.
+    Use it to pass a Module to a function such as `data_parallel`. `params` is a dict of tensors,
+    with the names that `named_parameters()` and `named_buffers()` give them. It may also be a
+    sequence of such dicts. Any tensor that it leaves out is taken from `module`.
 
-    To change the Module for one call, pass a function. It gets a private replica of the Module:
+    This is like `torch.func.functional_call`, but it can run any method. It also never swaps
+    tensors into `module`, so threads may share the Module.
+
+    To change the Module for one call, pass a function as `method`. That function gets a private
+    replica of the Module:
 
     >>> dropout = torch.nn.Dropout()
     >>> fpar.functional(dropout, lambda m, x: m.eval()(x))({}, torch.ones(2)), dropout.training
     (tensor([1., 1.]), True)
 
-    Assignments that the function makes stay in the replica. Assignments that `forward` makes reach
-    `module` as usual, and so does any in-place write to a tensor.
+    Attributes that your function assigns change only the replica. Attributes that `forward`
+    assigns reach `module` as usual, and so does any in-place write to a tensor.
 
     Args:
         module: The Module. It is read at each call, so a later `eval()` or new layer takes effect.

@@ -49,18 +49,24 @@ def parallel_apply(
     devices: Devices | None = None,
     streams: Streams | None = None,
 ) -> Shards[Any]:
-    """The results of calling `fn` in every lane at once, left on their devices.
+    """Call `fn` on every device at once, and return the results as `Shards`.
 
     >>> shards = fpar.scatter(torch.arange(5), ["cpu", "cpu"])
     >>> list(fpar.parallel_apply(torch.sum, shards))
     [tensor(3), tensor(7)]
 
+    This is the low-level way to run a function. It does not split the arguments or join the
+    results, so use `scatter` before it and `gather` after it. Each result stays on the device that
+    computed it. `fn` may call collectives such as `psum`.
+
     Args:
-        fn: A function, or a sequence with one for each lane.
-        *args: Where an argument or a subtree is `Shards`, lane *i* gets entry *i*. Every lane
-            gets all of the rest, and must not write to it.
-        devices: By default those of the `Shards`, or else `fpar.devices()`.
-        streams: A stream for each lane to run on.
+        fn: The function to call. It may also be a sequence with one function or Module for each
+            lane. A lane is one entry of `devices`.
+        *args: The arguments for `fn`. Wherever an argument is or contains `Shards`, lane *i* gets
+            entry *i*. Every lane gets the other values whole, and must not modify them.
+        devices: A list of devices, or a `Mesh`. The default is the devices of any `Shards` among
+            the arguments, or else `fpar.devices()`.
+        streams: One `torch.Stream` for each lane to run on. By default fpar chooses the streams.
     """
     caller = "parallel_apply"
     each = isinstance(fn, (Sequence, torch.nn.ModuleList))
@@ -102,37 +108,72 @@ def data_parallel(
     streams: Streams | None = None,
     compile: bool = False,
 ) -> Any:
-    """`fn(params, inputs)`, computed with the rows of `inputs` split over the devices.
+    """Return `fn(params, inputs)`, computed with the rows of `inputs` split over the devices.
 
     >>> w, x = torch.tensor(2.0), torch.arange(5.0)
     >>> fpar.data_parallel(lambda w, x: w * x, w, x).tolist()
     [0.0, 2.0, 4.0, 6.0, 8.0]
+
+    Each entry of `devices` is a *lane*. Every lane gets all of `params` and one *shard* of the
+    batch, and the lanes call `fn` at the same time. A lane that would get no rows is skipped. By
+    default the lanes' outputs are concatenated. For an output that does not have one entry for
+    each row, such as a loss, `out_dims` must say how to combine it:
+
     >>> fpar.data_parallel(lambda w, x: (w * x).mean(), w, x, out_dims="mean").item()
     4.0
 
-    Devices that would get no rows are skipped. To train, `grad_and_value` is faster.
+    If `fn` treats the rows independently, the result and its derivatives equal those of the
+    unsplit call, up to rounding. `fpar.testing.assert_matches_one_device` checks that for your
+    function. `.backward()` and the `torch.func` transforms work through this call, but
+    `grad_and_value` is a faster way to train.
+
+    `in_dims`, `out_dims` and `pad` each take one rule for the whole pytree (nested containers of
+    tensors), or a container with a rule for each part. A dict may name only some of the fields,
+    and the others keep the default:
+
+    >>> both = lambda w, x: {"y": w * x, "total": (w * x).sum()}
+    >>> out = fpar.data_parallel(both, w, x, out_dims={"total": "sum"})
+    >>> len(out["y"]), out["total"].item()
+    (5, 20.0)
+
+    These are the rules for `out_dims`:
+
+    - An int concatenates the lanes' tensors along that dimension.
+    - `"mean"` averages them, weighted by each lane's number of rows or by `weight`.
+    - `"sum"`, `"max"` and `"min"` combine them element by element.
+    - `"stack"` stacks them along a new first dimension, which has one entry for each lane.
+    - `"items"` joins the lanes' lists end to end.
+    - `None` is for a value that is the same in every lane. It is an error if the lanes differ.
+    - `"keep"` leaves the values on their devices, and returns them as `Shards`.
 
     Args:
-        fn: Called as `fn(params, shard)`. It may write to its shard, but not to `params`.
-        params: Every lane gets all of it. `Shards` stay where they are.
-        inputs: The batch: one argument, never unpacked.
-        devices: By default those of any `Shards`, or else every accelerator or the job's devices.
-            On the CPU the default is at most four lanes, which share `torch.get_num_threads()`.
-            It is all of `fpar.devices()` if the call may depend on their number: with `sizes`,
-            `streams`, `"items"`, `"stack"` or `"keep"`, or if `fn` names `devices` or a
-            collective such as `psum`.
-        in_dims: As `dim` in `scatter`.
-        out_dims: A prefix of the output. An int concatenates along that dimension; `"items"`
-            joins lists; `"sum"`, `"mean"`, `"max"` and `"min"` reduce over lanes; `"stack"` adds a
-            dimension; `None` is for a value that is the same in each; `"keep"` gives `Shards`.
-            On a mesh, `Dims` gives one of these rules for each axis.
-        sizes: As in `scatter`.
-        weight: A function from a shard to its weight in a `"mean"`; its rows by default.
-        pad: As in `gather`.
-        output_device: Where the result goes; the first device by default.
-        streams: A stream for each lane to run on.
-        compile: Run `fn` as compiled code, which on the CPU does not hold the GIL. The first calls
-            are slow. Whatever cannot be compiled runs eagerly.
+        fn: The function, which each lane calls as `fn(params, shard)`. It may modify its shard in
+            place, but not `params`. To run a Module, pass `fpar.functional(module)`.
+        params: A pytree that every lane gets whole, usually the model's parameters. Any `Shards`
+            in it stay on their devices, and each lane gets its own entry.
+        inputs: The batch, as a tensor or a pytree. It reaches `fn` as one argument, even if it is
+            a tuple. It may be or contain `Shards`, such as those from `prefetch`.
+        devices: A list of devices, or a `Mesh`. The default is the devices of any `Shards` among
+            the arguments, or else those of the distributed job, or else every accelerator. With
+            no accelerator it is at most four CPU lanes, which share the threads of
+            `torch.get_num_threads()`. A call that may depend on the number of lanes gets all of
+            `fpar.devices()` instead. That is a call that uses `sizes`, `streams`, `"items"`,
+            `"stack"` or `"keep"`, or whose `fn` mentions `devices` or a collective such as `psum`.
+        in_dims: How to split `inputs`. An int splits a tensor along that dimension, `None` gives
+            every lane all of it, and `"items"` splits a list that has one item for each row. On a
+            mesh, `Dims` gives a rule for each axis.
+        out_dims: How to join the lanes' outputs, by the rules above. On a mesh, `Dims` gives a
+            rule for each axis.
+        sizes: The number of rows for each lane, or a function that computes that list from the
+            total number of rows. By default the rows are split as evenly as possible.
+        weight: A function that takes a shard and returns its weight in a `"mean"`. Pass it when
+            the mean is over something other than rows, such as unmasked tokens.
+        pad: A fill value for outputs whose other dimensions differ between lanes, such as
+            generated sequences. They are padded to the longest before they are concatenated.
+        output_device: The device for the result. The default is the first of `devices`.
+        streams: One `torch.Stream` for each lane to run on. By default fpar chooses the streams.
+        compile: Whether to compile `fn` with torch's compiler. On the CPU, compiled code does not
+            hold the GIL. The first calls are slow. Whatever cannot be compiled runs eagerly.
     """
     caller = "data_parallel"
     with Preparing(caller, devices, params, inputs):
@@ -171,28 +212,50 @@ def spmd(
     streams: Streams | None = None,
     compile: bool = False,
 ) -> Callable[..., Any]:
-    """A function that splits its arguments, runs `fn` on every device, and joins the results.
+    """Return a function that splits its arguments, runs `fn` on each device and joins the results.
 
     >>> normalize = fpar.spmd(lambda x: x / fpar.psum(x.sum()), devices=["cpu", "cpu"])
     >>> normalize(torch.tensor([1.0, 3.0, 4.0]))
     tensor([0.1250, 0.3750, 0.5000])
 
-    Shards keep their rank, may be uneven or empty, and 0-d outputs are stacked. Keyword arguments
-    go to every lane unsplit.
+    The name stands for "single program, multiple data". Use it for a function whose lanes (the
+    entries of `devices`) communicate through collectives such as `psum`. It differs from
+    `data_parallel` in three ways:
+
+    - `fn` takes any number of arguments, and any of them can be split.
+    - Every lane runs, even one whose shard is empty.
+    - 0-d outputs are stacked into a vector with one entry for each lane.
+
+    A shard has as many dimensions as the whole tensor, and shards may differ in length. Keyword
+    arguments are never split. In this example the first argument is split and the second is not:
+
+    >>> scale = fpar.spmd(torch.mul, devices=["cpu", "cpu"], in_dims=(0, None))
+    >>> scale(torch.ones(3, 2), torch.tensor([1.0, 2.0])).tolist()
+    [[1.0, 2.0], [1.0, 2.0], [1.0, 2.0]]
 
     Args:
-        fn: Called in each lane with its part of each argument. It must not write to an argument
-            whose dim is `None`.
-        axis_name: A name for the axis, which collectives in `fn` may use. A `Mesh` has its own.
-        devices: By default those of any `Shards`, or else `fpar.devices()`.
-        in_dims: As `dim` in `scatter`, for the tuple of arguments.
-        out_dims: As in `data_parallel`.
-        sizes: As in `scatter`.
-        weight: Called with the same arguments as `fn`, gives the lane's weight in a `"mean"`.
-        pad: As in `gather`.
-        output_device: Where the result goes; the first device by default.
-        streams: A stream for each lane to run on.
-        compile: As in `data_parallel`.
+        fn: The function, which each lane calls with its own part of each argument. It must not
+            modify an argument whose rule in `in_dims` is `None`.
+        axis_name: An optional name for the set of lanes, which collectives in `fn` may use. The
+            axes of a `Mesh` already have names.
+        devices: A list of devices, or a `Mesh`. The default is the devices of any `Shards` among
+            the arguments, or else `fpar.devices()`.
+        in_dims: How to split the positional arguments: one rule for all, or a tuple with an entry
+            for each. An int splits along that dimension, `None` gives every lane the whole value,
+            and `"items"` splits a list. On a mesh, `Dims` gives a rule for each axis.
+        out_dims: How to join the lanes' outputs. An int concatenates along that dimension. The
+            other rules are `"sum"`, `"mean"`, `"max"`, `"min"`, `"stack"`, `"items"`, `"keep"`
+            and `None`, which `data_parallel` describes.
+        sizes: The number of rows for each lane, or a function that computes that list from the
+            total number of rows. By default the rows are split as evenly as possible.
+        weight: A function that takes the same arguments as `fn`, and returns the lane's weight in
+            a `"mean"`. The default weight is the lane's number of rows.
+        pad: A fill value for outputs whose other dimensions differ between lanes. They are padded
+            to the longest before they are concatenated.
+        output_device: The device for the result. The default is the first of `devices`.
+        streams: One `torch.Stream` for each lane to run on. By default fpar chooses the streams.
+        compile: Whether to compile `fn` with torch's compiler. The first calls are slow. Whatever
+            cannot be compiled runs eagerly.
     """
     caller = "spmd"
     check_compile(compile, caller)
@@ -225,23 +288,32 @@ def pmap(
     streams: Streams | None = None,
     compile: bool = False,
 ) -> Callable[..., Any]:
-    """A function that maps `fn` over a dimension with one entry for each device, as in JAX.
+    """Return a function that maps `fn` over a dimension, with one device for each entry.
 
     >>> fpar.pmap(lambda row: row - fpar.pmean(row), devices=["cpu", "cpu"])(torch.eye(2))
     tensor([[ 0.5000, -0.5000],
             [-0.5000,  0.5000]])
 
+    This works like `jax.pmap`. Lane *i*, which runs on `devices[i]`, gets entry *i* of each
+    argument, and the lanes' results are stacked. The length of the mapped dimension must
+    therefore equal the number of devices. To split a dimension of any length, use `spmd`.
+
     Args:
-        fn: Called in each lane with the mapped dimension removed. Keyword arguments go to every
-            lane as they are.
-        axis_name: A name for the axis, which collectives in `fn` may use. A `Mesh` has its own.
-        devices: By default those of any `Shards`, or else one for each entry: the first of the
-            accelerators, or that many CPU lanes.
-        in_dims: A prefix of the arguments: the mapped dimension, or `None` for all of a leaf.
-        out_dims: A prefix of the output: where the lanes' results are stacked, or any of
-            `data_parallel`'s other rules.
-        streams: A stream for each lane to run on.
-        compile: As in `data_parallel`.
+        fn: The function, which each lane calls with the mapped dimension removed from its
+            arguments. Keyword arguments are not mapped, so every lane gets them whole.
+        axis_name: An optional name for the set of lanes, which collectives in `fn` may use. The
+            axes of a `Mesh` already have names.
+        devices: A list of devices, or a `Mesh`. The default is the devices of any `Shards` among
+            the arguments. Otherwise, for a dimension of length N, it is the first N accelerators,
+            or N CPU lanes if there is no accelerator.
+        in_dims: The dimension to map over, or `None` to give every lane the whole value. Pass one
+            rule for all the positional arguments, or a tuple with an entry for each.
+        out_dims: The position of the new dimension along which the results are stacked. It may
+            also be any other rule that `data_parallel` describes, such as `"sum"` or `"keep"`,
+            or a container with a rule for each part of the output.
+        streams: One `torch.Stream` for each lane to run on. By default fpar chooses the streams.
+        compile: Whether to compile `fn` with torch's compiler. The first calls are slow. Whatever
+            cannot be compiled runs eagerly.
     """
     caller = "pmap"
     check_compile(compile, caller)

@@ -16,7 +16,7 @@ from fpar._trees.leaves import is_integer
 
 
 class Mesh(Sequence[torch.device]):
-    """Devices arranged in a grid with named axes. It goes wherever `devices` goes.
+    """Devices arranged in a grid with named axes. Pass it wherever `devices` is accepted.
 
     >>> mesh = fpar.Mesh(["cpu"] * 6, data=2, model=-1)
     >>> mesh.shape
@@ -24,14 +24,18 @@ class Mesh(Sequence[torch.device]):
     >>> list(fpar.parallel_apply(lambda: fpar.axis_index("model"), devices=mesh))
     [0, 1, 2, 0, 1, 2]
 
-    `Dims` says how to split a leaf over the axes, and a collective names the axes that it spans.
-    Two meshes are equal if they have the same devices and the same axes in the same order.
+    Use a mesh to combine kinds of parallelism, for example to split the batch along one axis and
+    the weights along another. `Dims` says which axis splits which dimension of a tensor. A
+    collective takes the name of the axis to communicate along, as in `psum(x, "model")`.
+
+    A mesh is also a flat sequence of its devices, so it supports `len` and indexing by lane. Two
+    meshes are equal if they have the same devices, and the same axes in the same order.
 
     Args:
-        devices: One device for each lane, in row-major order. Neighbours in this list are
-            neighbours along the last axis. A job's devices are accepted too.
-        **sizes: The number of lanes along each axis. One of them may be -1, which stands for the
-            size that uses all the devices.
+        devices: One device for each lane, in row-major order. Neighbors in this list are neighbors
+            along the last axis. In a distributed job, pass `fpar.devices()`.
+        **sizes: The name and size of each axis, in order. The sizes must multiply to the number of
+            devices. One size may be -1, and is then computed from the others.
     """
 
     __module__ = "fpar"
@@ -45,7 +49,7 @@ class Mesh(Sequence[torch.device]):
 
     @property
     def shape(self) -> dict[str, int]:
-        """The size of each axis, by name and in order."""
+        """A dict from the name of each axis to its size, in the order of the axes."""
         return dict(zip(map(str, self._grid.names), self._grid.sizes))
 
     def __len__(self) -> int:

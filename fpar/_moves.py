@@ -48,23 +48,35 @@ def scatter(
     sizes: Sizes | None = None,
     streams: Streams | None = None,
 ) -> Shards[Any]:
-    """Split a tree of tensors by rows, one independent piece for each device.
+    """Split a batch by rows, and return `Shards` with one piece on each device.
 
     >>> [shard.tolist() for shard in fpar.scatter(torch.arange(5), ["cpu", "cpu"])]
     [[0, 1, 2], [3, 4]]
 
-    Its backward is `gather`.
+    The batch may be a pytree, which is any nesting of containers such as dicts, tuples and
+    dataclasses. Each piece then has the same structure. `dim` can treat the parts differently:
+
+    >>> batch = {"x": torch.arange(5), "table": torch.arange(2)}
+    >>> fpar.scatter(batch, ["cpu", "cpu"], dim={"table": None})[1]
+    {'x': tensor([3, 4]), 'table': tensor([0, 1])}
+
+    The pieces are copies, so changing one does not change the original. Gradients flow back
+    through them, because the backward of `scatter` is `gather`.
 
     Args:
-        tree: The batch. Its leaves must agree on the number of rows.
-        devices: One for each shard, or a `Mesh`; `fpar.devices()` by default.
-        dim: The batch dimension, `None` to give every device all of a leaf, or `"items"` to deal
-            out a list. It may be a prefix of the tree. On a mesh, `Dims` gives the dimension that
-            each axis splits, and leaves under it may differ in length.
-        sizes: The rows for each device, or a function from the number of rows to those. By
-            default they are balanced, and some may be 0. On a mesh, there is one for each lane
-            along the axes that split the rows.
-        streams: A stream for each device to copy on.
+        tree: A tensor or a pytree. The leaves that are split must have the same number of rows,
+            except for those whose rule is a `Dims`.
+        devices: A list with one device for each piece, or a `Mesh`. The default is
+            `fpar.devices()`.
+        dim: How to split. An int splits a tensor along that dimension, `None` gives every device
+            all of it, and `"items"` splits a list that has one item for each row. On a mesh,
+            `Dims` gives a rule for each axis. Pass one rule for the whole pytree, or a container
+            with a rule for each part. Fields that a dict leaves out are split along dimension 0.
+        sizes: The number of rows for each device, or a function that computes that list from the
+            total number of rows. By default the rows are split as evenly as possible, and a piece
+            is empty if there are too few. On a mesh, give one number for each position along the
+            axes that split the rows.
+        streams: One `torch.Stream` for each device to copy on. By default fpar chooses the streams.
     """
     with Preparing("scatter", devices, tree):
         dims = check_dims(dim, "scatter", "dim", (None, "items"))
@@ -83,7 +95,13 @@ def replicate(
     detach: bool = False,
     streams: Streams | None = None,
 ) -> Shards[Any]:
-    """An independent copy of a tree on each device.
+    """Return `Shards` with an independent copy of a tensor or pytree on each device.
+
+    >>> list(fpar.replicate(torch.ones(2), ["cpu", "cpu"]))
+    [tensor([1., 1.]), tensor([1., 1.])]
+
+    The backward of `replicate` is `reduce`, so the original gets the sum of the copies'
+    gradients. Backward raises if the original has been changed in place since it was copied.
 
     >>> w = torch.ones(2, requires_grad=True)
     >>> first, second = fpar.replicate(w, ["cpu", "cpu"])
@@ -91,14 +109,17 @@ def replicate(
     >>> w.grad
     tensor([3., 3.])
 
-    Its backward is `reduce`, and raises if the tree has since been changed in place.
+    To keep parameters on their devices while you train, replicate them once with `detach=True`.
+    Pass the result to `grad_and_value`, and give `fpar.tree_leaves` of it to the optimizer.
 
     Args:
-        tree: Usually parameters or optimizer state.
-        devices: One for each copy, or a `Mesh`; `fpar.devices()` by default.
-        detach: Make the copies fresh leaves that an optimizer accepts. They require grad where
-            the originals do.
-        streams: A stream for each device to copy on.
+        tree: A tensor or a pytree, usually parameters or optimizer state. For a Module, pass
+            `dict(module.named_parameters())`.
+        devices: A list with one device for each copy, or a `Mesh`. The default is
+            `fpar.devices()`.
+        detach: Whether to make the copies new leaf tensors, which an optimizer accepts. A copy
+            then requires grad if its original does, but no gradient flows back to the original.
+        streams: One `torch.Stream` for each device to copy on. By default fpar chooses the streams.
     """
     with Preparing("replicate", devices, tree):
         argument = Argument(tree, "replicate", "tree", copy=True)
@@ -125,23 +146,36 @@ def gather(
     non_blocking: bool = False,
     streams: Streams | None = None,
 ) -> Any:
-    """Join shards into one tree on one device.
+    """Join the entries of `Shards`, and return one tensor or pytree on one device.
 
     >>> fpar.gather(fpar.scatter({"x": torch.arange(5)}, ["cpu", "cpu"]))
     {'x': tensor([0, 1, 2, 3, 4])}
 
-    Its backward is `scatter`.
+    By default the entries are concatenated along dimension 0. To get one copy back from
+    `replicate`, pass `dim=None`:
+
+    >>> fpar.gather(fpar.replicate(torch.arange(2), ["cpu", "cpu"]), dim=None)
+    tensor([0, 1])
+
+    `Shards` from `shard`, and those that were made on a `Mesh`, need no `dim`. They remember how
+    they were split, and `gather` reverses that. Gradients flow through `gather`, whose backward is
+    `scatter`.
 
     Args:
-        shards: `Shards`, a plain list of trees, or a tree with `Shards` in it.
-        device: Where the result goes; the first shard's device by default.
-        dim: The dimension to concatenate along (0-d tensors are stacked), `"stack"` for a new
-            leading one, `"items"` to join lists, or `None` for a value that is the same in every
-            shard. It may be a prefix of the tree, and may have `Dims`. If it is left out, `Shards`
-            from `shard`, and any that were made on a `Mesh`, are joined as their layout says.
-        pad: A value, or a prefix of values, to pad the other dimensions to the longest with.
-        non_blocking: Do not wait for a result on the CPU. Synchronize before you read it.
-        streams: A stream for each shard to copy on.
+        shards: `Shards`, a plain list with one pytree for each device, or a pytree that contains
+            `Shards`.
+        device: The device for the result. The default is the device of the first entry.
+        dim: How to join. An int concatenates along that dimension, and stacks 0-d tensors.
+            `"stack"` stacks along a new first dimension, and `"items"` joins lists end to end.
+            `None` is for a value that is the same in every entry, and raises if it is not. On a
+            mesh, `Dims` gives a rule for each axis. Pass one rule for the whole pytree, or a
+            container with a rule for each part.
+        pad: A fill value for tensors whose other dimensions differ between entries. They are
+            padded to the longest before they are concatenated. Like `dim`, it may be a container
+            with a value for each part.
+        non_blocking: Whether to return before a copy to the CPU has finished. If so, synchronize
+            with the accelerator before you read the result.
+        streams: One `torch.Stream` for each entry to copy on. By default fpar chooses the streams.
     """
     with Preparing("gather", (), shards):
         words = None, "items", "stack"
@@ -158,20 +192,26 @@ def reduce(
     non_blocking: bool = False,
     streams: Streams | None = None,
 ) -> Any:
-    """Combine shards element by element, in order, into one tree on one device.
+    """Return the element-wise sum, or another reduction, of the entries of `Shards`.
 
     >>> fpar.reduce([torch.tensor([1, 2]), torch.tensor([10, 20])])
     tensor([11, 22])
+    >>> fpar.reduce([torch.tensor([1, 20]), torch.tensor([10, 2])], op="max")
+    tensor([10, 20])
 
-    The backward of a sum is `replicate`. On a mesh, it combines the lanes of all axes.
+    The result is on one device, and has the structure of one entry. The entries are combined in
+    order. On a mesh, all of them are combined, whatever their axes. The backward of a sum is
+    `replicate`. To reduce from inside a running function, use `psum` or `all_reduce`.
 
     Args:
-        shards: `Shards`, a plain list of trees, or a tree with `Shards` in it.
-        device: Where the result goes; the first shard's device by default.
-        op: `"sum"`, `"mean"` (unweighted), `"max"`, `"min"`, `"prod"`, or the bitwise `"and"`,
-            `"or"` and `"xor"`.
-        non_blocking: Do not wait for a result on the CPU. Synchronize before you read it.
-        streams: A stream for each shard to copy on.
+        shards: `Shards`, a plain list with one pytree for each device, or a pytree that contains
+            `Shards`. The entries must have the same structure and shapes.
+        device: The device for the result. The default is the device of the first entry.
+        op: One of `"sum"`, `"mean"`, `"max"`, `"min"` and `"prod"`, or the bitwise `"and"`, `"or"`
+            and `"xor"`. In a mean, all entries have the same weight.
+        non_blocking: Whether to return before a copy to the CPU has finished. If so, synchronize
+            with the accelerator before you read the result.
+        streams: One `torch.Stream` for each entry to copy on. By default fpar chooses the streams.
     """
     with Preparing("reduce", (), shards):
         check_op(op, "reduce")

@@ -37,7 +37,7 @@ def prefetch(
     dim: Any = 0,
     sizes: Sizes | None = None,
 ) -> Iterable[Shards[Any]]:
-    """Return the batches as `Shards`, scattering each while earlier ones are still in use.
+    """Return an iterable of the batches as `Shards`, which copies them to the devices in advance.
 
     >>> batches = [torch.arange(3), torch.arange(3, 5)]
     >>> for shards in fpar.prefetch(batches, ["cpu", "cpu"]):
@@ -45,16 +45,28 @@ def prefetch(
     [[0, 1], [2]]
     [[3], [4]]
 
-    The batches keep their order. Copies to an accelerator go through pinned memory on a side
-    stream. The result has the same `len` as `batches`, and can be iterated again if `batches` can.
-    If `batches` raises, the exception is held back until the earlier batches have been yielded.
+    Each batch is split as by `scatter`. Pass the `Shards` to `data_parallel`, or to the step from
+    `grad_and_value`, in place of the batch. Do not unpack them: `for x, y in prefetch(...)` would
+    give you lanes, not the fields of the batch.
+
+    Copies to an accelerator go through pinned memory on a side stream, so they can overlap with
+    the work on earlier batches. On CPU lanes, prefetching saves no time.
+
+    The batches keep their order. The result has the same `len` as `batches`, and can be iterated
+    again if `batches` can. If `batches` raises, you get the exception after the batches that came
+    before it.
 
     Args:
-        batches: A `DataLoader` or any iterable. It runs in your thread, and may reuse its buffers.
-        devices: One device for each shard, or a `Mesh`; `fpar.devices()` by default.
+        batches: A `DataLoader` or any other iterable. It is read in your own thread, and it may
+            reuse its buffers from one batch to the next.
+        devices: A list with one device for each shard, or a `Mesh`. The default is
+            `fpar.devices()`.
         depth: How many batches to read ahead of the one in use.
-        dim: As in `scatter`.
-        sizes: As in `scatter`.
+        dim: How to split each batch. An int splits a tensor along that dimension, `None` gives
+            every device all of it, and `"items"` splits a list. As in `scatter`, it may also be
+            `Dims`, or a container with a rule for each part of the batch.
+        sizes: The number of rows for each device, or a function that computes that list from the
+            total number of rows. By default the rows are split as evenly as possible.
     """
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise TypeError(

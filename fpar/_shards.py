@@ -29,23 +29,29 @@ class Shards(Sequence[T]):
     >>> shards
     Shards(float32[2|1], on 2 × cpu)
 
-    When an argument of a map, or a subtree of one, is `Shards`, lane *i* gets entry *i* and no data
-    moves. `Shards` is a pytree node. It can be pickled, and read with `torch.load`, whose
-    `map_location` also changes its `devices`.
+    You usually get `Shards` from `scatter`, `replicate`, `shard`, `prefetch` or `parallel_apply`,
+    and turn them back into one value with `gather` or `reduce`. If you pass them to a function
+    such as `data_parallel`, alone or inside a container, lane *i* gets entry *i* and no data is
+    copied. Indexing and unpacking select lanes, not the fields of a batch. In a distributed job,
+    each process can read only its own entry.
 
-    Its display shows shapes and sizes. It shows no tensor's values, so it never waits for a device.
-    A length such as `2|1` is one that differs from lane to lane.
+    Printing `Shards` shows shapes and sizes. A length such as `2|1` differs from lane to lane. No
+    tensor's values are shown, so printing never waits for a device.
 
-    `Shards` from `scatter`, `replicate` and `shard` remember their *layout*: which leaves are
-    pieces of one tensor, and which are replicas. `grad_and_value` needs the layout to compute the
-    right gradients. `tree_map` keeps the layout of each leaf whose shape it does not change. Other
-    `Shards` have no layout.
+    `Shards` from `scatter`, `replicate`, `shard` and `prefetch` remember their *layout*: which
+    leaves are pieces of one tensor, and which are replicas. `grad_and_value` needs the layout to
+    compute the right gradients. `tree_map` keeps the layout of each leaf whose shape it does not
+    change. `Shards` that you construct yourself have no layout, unless you pass `like`.
+
+    `Shards` is a pytree node, so `tree_map` and the `torch.func` transforms reach its tensors. It
+    can be pickled, and read with `torch.load`, whose `map_location` also changes its `devices`.
 
     Args:
-        values: One tree for each device, already on that device. The trees may differ in structure.
-        devices: The devices, which may repeat, or a `Mesh`.
-        like: `Shards` whose layout to use. Each tensor in `values` must have the same path and
-            shape as a tensor in `like`.
+        values: One tensor or pytree for each device. Each must already be on its device, because
+            the constructor moves nothing. The pytrees may differ in structure.
+        devices: A list of devices, which may repeat, or a `Mesh`.
+        like: Other `Shards` whose layout to use. Each tensor in `values` must have the same path
+            and shape as a tensor in `like`.
     """
 
     __module__ = "fpar"  # Pickles refer to the class as `fpar.Shards`, wherever it is defined.

@@ -30,16 +30,20 @@ def trace() -> Trace:
     Trace of 1 call in ...
     Limited by ...
 
-    It shows when each lane was moving data, computing and waiting, and says what limits the step.
-    It also says if there are too many CPU lanes. Only this thread's calls are recorded. On an
-    accelerator the trace waits for the devices at each change of activity, so that the times
-    include their work.
+    Use it to find out why a step is slow. Print the trace, or leave it as the value of a notebook
+    cell. It shows when each lane was moving data, computing and waiting, and says what limits the
+    speed. It also says if there are too many CPU lanes. Run the step once before you trace it,
+    because a first call is slow.
+
+    Only the calls that this thread makes are recorded. On an accelerator, the trace waits for the
+    device whenever a lane's activity changes. The times then include the device's work, but a
+    traced step can be slower than a normal one.
     """
     return Trace()
 
 
 class Trace:
-    """What `trace` returns. Print it, or leave it as the value of a notebook's cell."""
+    """The recording that `trace` returns. Print it, or leave it as the value of a notebook cell."""
 
     def __init__(self) -> None:
         self._stats = TraceStats()

@@ -47,7 +47,7 @@ def assert_matches_one_device(
     atol: float | None = None,
     **options: Any,
 ) -> None:
-    """Raise unless `fn(params, inputs)` has the same outputs, gradients and state when split.
+    """Check that `fn(params, inputs)` gives the same results when `data_parallel` splits it.
 
     >>> w, x = torch.ones(2), torch.arange(12.0).view(6, 2)
     >>> fpar.testing.assert_matches_one_device(lambda w, x: x @ w, w, x)
@@ -56,30 +56,37 @@ def assert_matches_one_device(
     AssertionError: ... output is ..., not -10, at index (0,); ...
     Likely cause: one row's result depends on other rows. ...
 
-    Gradients are compared for the tensors that require grad. If no tensor in `params` does, they
-    are compared for all its floating tensors, provided that `fn` can be differentiated by them.
-    Outputs whose `out_dims` is `"stack"` or `"keep"` have no one-device answer, and are skipped.
+    This runs `fn` on one device and on several, and compares three things:
 
-    State means every tensor that the call writes, and every number that a Module increments.
+    - The outputs. Those whose rule in `out_dims` is `"stack"` or `"keep"` are skipped, because
+      they have no equivalent on one device.
+    - The gradients of the tensors that require grad. If no tensor in `params` does, all its
+      floating-point tensors are used, provided that `fn` is differentiable with respect to them.
+    - The state, which is every tensor that the call writes and every number that a Module
+      increments.
 
     The check splits the batch unevenly, which exposes a wrongly weighted mean. It also switches
     between the lanes at each op, so that a race shows up on every run. It leaves the arguments,
     their `.grad`, the Modules and the random generators as they were.
 
     While it runs, TF32 and torch's other reduced-precision settings are off in the whole process,
-    so that their rounding is not taken for a fault. Autocast stays on, and widens the tolerance.
+    so that their rounding is not mistaken for a bug. Autocast stays on, and widens the tolerance.
 
     Args:
-        fn: As in `data_parallel`. It is called several times.
-        params: As in `data_parallel`.
-        inputs: A batch of two rows or more. Seven or more make a better test.
-        devices: By default `fpar.devices()`, repeated if necessary to make three lanes. A single
-            device is always repeated. With a `Mesh`, the unsplit call runs on a mesh of one device
-            with the same axes, so that `fn` may name them.
-        rtol: The relative tolerance. By default 1e-8 for float64, 1e-4 for float32, 1e-2 for
+        fn: The function to check. It is called several times, as `fn(params, inputs)` or with a
+            shard of `inputs`.
+        params: A pytree that every lane gets whole, usually the model's parameters. It may be or
+            contain `Shards`, which are gathered for the run on one device.
+        inputs: A batch of at least two rows. Seven or more make a better test.
+        devices: A list of devices, or a `Mesh`. The default is `fpar.devices()`, repeated if
+            necessary to make three lanes. A single device is always repeated. With a `Mesh`, the
+            unsplit call runs on a one-device mesh with the same axes, so that `fn` may name them.
+        rtol: The relative tolerance. The default is 1e-8 for float64, 1e-4 for float32, 1e-2 for
             float16 and 5e-2 for bfloat16.
-        atol: The absolute tolerance. By default `rtol` times the leaf's largest magnitude.
-        **options: Options of `data_parallel`, such as `out_dims` and `weight`.
+        atol: The absolute tolerance. The default is `rtol` times the largest magnitude in the
+            tensor that is being compared.
+        **options: Options for `data_parallel`, such as `in_dims`, `out_dims` and `weight`. To
+            check a mean loss, pass `out_dims="mean"`.
 
     Raises:
         AssertionError: If the results differ. The message names the first leaf that differs, and

@@ -14,7 +14,7 @@ from fpar._torch.compiling import eager
 
 @eager
 def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Write a tree to a folder, in a form that can be loaded on any number of devices.
+    """Write a checkpoint to a folder, in a form that can be loaded on any number of devices.
 
     >>> import tempfile
     >>> params = fpar.shard({"w": torch.arange(5.0)}, ["cpu"] * 3)
@@ -23,16 +23,20 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     ...     fpar.load(folder, {"params": {"w": torch.empty(5)}, "step": 0})
     {'params': {'w': tensor([0., 1., 2., 3., 4.])}, 'step': 100}
 
-    The folder is a checkpoint of `torch.distributed.checkpoint`. Each tensor is stored as a whole
-    one, under the keys of its path joined with dots, although every lane writes only its own piece.
-    An earlier checkpoint in the folder is replaced in one step, so it survives a save that fails
-    or is killed. In a job, every process must make this call, and all must see the same folder.
+    The folder has the format of `torch.distributed.checkpoint`. Each lane writes only its own
+    pieces, but the checkpoint describes whole tensors. A tensor's name is its path in `tree`
+    joined with dots, such as `params.w`.
+
+    An earlier checkpoint in the folder is replaced atomically, so it survives a save that fails or
+    is killed. In a distributed job, every process must make this call, and all of them must see
+    the same folder.
 
     Args:
-        path: A folder that is new, empty or a checkpoint already.
-        tree: It may hold tensors, `Shards`, optimizers, other objects with a `state_dict`, and
-            plain values. An optimizer's parameters must be in it too. In a job, everything outside
-            `Shards` is taken from process 0, with a warning if another's tensors differ.
+        path: A folder that does not exist yet, is empty, or already holds a checkpoint.
+        tree: What to save, usually a dict. It may hold tensors, `Shards`, optimizers, other
+            objects with a `state_dict`, and plain Python values. If it holds an optimizer, it must
+            hold that optimizer's parameters too. In a job, everything outside `Shards` is taken
+            from process 0, with a warning if another process has different tensors.
     """
     with joined("save") as job, torch.no_grad():
         # torch's checkpoint package is slow to import, so that waits until it is needed.
@@ -43,19 +47,31 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
 @eager
 def load(path: str | os.PathLike[str], into: Any) -> Any:
-    """Fill a tree from a checkpoint, and return it with the stored plain values.
+    """Load a checkpoint into existing tensors and objects, and return the restored pytree.
+
+    >>> import tempfile
+    >>> state = {"params": fpar.shard(torch.zeros(3), ["cpu", "cpu"]), "step": 0}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fpar.save(folder, {"params": torch.arange(3.0), "step": 100})
+    ...     state = fpar.load(folder, state)
+    >>> list(state["params"]), state["step"]
+    ([tensor([0., 1.]), tensor([2.])], 100)
 
     Tensors, `Shards`, optimizers and other objects with a `state_dict` are filled in place. They
-    may have another layout than the saved ones, and an optimizer may be new. If the checkpoint is
-    incomplete or does not match the tree, this raises before it changes anything.
+    may be split over other devices than the saved ones were, and an optimizer may be newly made.
+    Plain Python values, such as the step above, cannot be changed in place, so use the pytree that
+    is returned.
+
+    If the checkpoint is incomplete or does not match `into`, this raises before it changes
+    anything. In a distributed job, every process must make this call.
 
     **Load only checkpoints that you trust.** They contain pickles, which can run any code.
 
     Args:
         path: A folder that `save` wrote.
-        into: A tree like the one that was saved, with any placeholder for each plain value. Entries
-            at its top may be left out, except for tensors. Its own plain values are not changed,
-            so use the tree that is returned.
+        into: A pytree with the structure of the one that was saved. Any value will do as the
+            placeholder for a plain value. You may leave out top-level entries that you do not
+            need, unless they are single tensors.
     """
     with joined("load") as job, torch.no_grad():
         from fpar._checkpoint.loading import load_tree

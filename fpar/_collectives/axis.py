@@ -20,36 +20,52 @@ BATCH_AXES = object()
 
 @replayable
 def axis_index(axis_name: Hashable = None) -> int:
-    """This lane's position along an axis, from 0.
+    """Return this lane's position along an axis, counting from 0.
 
     >>> list(fpar.parallel_apply(fpar.axis_index, devices=["cpu"] * 3))
     [0, 1, 2]
 
+    Call it inside a function that fpar is running. It corresponds to the rank in
+    `torch.distributed`. It is not a collective, so the other lanes need not call it.
+
     Args:
-        axis_name: The axis, which may be left out if there is only one. For a tuple of names, the
-            lanes are numbered with the last name changing fastest.
+        axis_name: The name of the axis, or a tuple of names. It is required on a `Mesh` with
+            several axes. For a tuple, the lanes are numbered with the last name changing fastest.
     """
     return find_communicator("axis_index", running_lane("axis_index"), axis_name, False).rank
 
 
 @replayable
 def axis_size(axis_name: Hashable = None) -> int:
-    """The number of lanes along an axis, or along a tuple of axes.
+    """Return the number of lanes along an axis.
 
-    Lanes that were skipped because they had no rows do not count.
+    >>> list(fpar.parallel_apply(fpar.axis_size, devices=["cpu"] * 3))
+    [3, 3, 3]
+
+    Call it inside a function that fpar is running. It corresponds to the world size in
+    `torch.distributed`. `data_parallel` and `grad_and_value` skip lanes that would get no rows,
+    and those lanes are not counted.
+
+    Args:
+        axis_name: The name of the axis, or a tuple of names, whose sizes are then multiplied. It
+            is required on a `Mesh` with several axes.
     """
     return find_communicator("axis_size", running_lane("axis_size"), axis_name, False).size
 
 
 @replayable
 def row_offset(axis_name: Hashable = None) -> int:
-    """The index in the whole batch of this lane's first row.
+    """Return the index, within the whole batch, of this lane's first row.
 
     >>> fpar.spmd(lambda x: fpar.row_offset(), devices=["cpu"] * 3, out_dims="stack")(torch.ones(7))
     tensor([0, 3, 5])
 
+    Call it inside a function that fpar is running, for example to find this lane's own rows in
+    the result of `all_gather`. `axis_index() * len(x)` gives the wrong answer on uneven shards.
+
     Args:
-        axis_name: An axis of the map whose batch is meant; by default the innermost map's.
+        axis_name: This is needed only in nested calls. The name of one of an outer call's axes
+            selects that call's batch. The default is the batch of the innermost call.
     """
     lane = running_lane("row_offset")
     if axis_name is not None:

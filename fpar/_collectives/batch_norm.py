@@ -32,7 +32,7 @@ _PARAMETERS: dict[Any, tuple[str, ...]] = {
 
 @eager
 def sync_batch_norm() -> AbstractContextManager[Any]:
-    """A context in which batch norm uses the statistics of the whole batch, not of each shard.
+    """Return a context manager in which batch norm uses the statistics of the whole batch.
 
     >>> norm, x = torch.nn.BatchNorm1d(1, momentum=1.0), torch.tensor([[0.0], [0.0], [3.0]])
     >>> with fpar.sync_batch_norm():
@@ -40,8 +40,14 @@ def sync_batch_norm() -> AbstractContextManager[Any]:
     >>> norm.running_mean, norm.running_var
     (tensor([1.]), tensor([3.]))
 
-    Enter it around the call of a map, or inside the mapped function. Each batch norm in training
-    mode is then a collective, which every lane must call. Outside a lane it changes nothing.
+    Without it, each lane normalizes its own shard, so the result depends on the split. With it,
+    the outputs, gradients and running statistics equal those of one device. The model needs no
+    conversion.
+
+    Enter it around a call such as `data_parallel`, or inside the function that the call runs.
+    Each batch norm in training mode then becomes a collective, so every lane must run it. It
+    applies to the `BatchNorm` layers, `F.batch_norm` and `torch.batch_norm`, but not to
+    TorchScript or `torch.native_batch_norm`. It has no effect on code that runs outside a lane.
     """
     return _Synchronised()
 

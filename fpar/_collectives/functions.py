@@ -28,32 +28,49 @@ from fpar._trees.reductions import check_op, combine, mean_from_sum, summable, w
 
 @replayable
 def psum(tree: Any, axis_name: Hashable = None) -> Any:
-    """The sum over lanes, with the same bits in each. Its backward is `psum`.
+    """Return the sum of `tree` over all lanes. Every lane gets exactly the same result.
 
     >>> fpar.pmap(fpar.psum, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
     tensor([6, 6, 6])
 
+    This is a *collective*. Call it inside a function that `spmd`, `pmap`, `data_parallel`,
+    `grad_and_value` or `parallel_apply` is running. All lanes (the entries of `devices`) must make
+    the same collective calls in the same order.
+
+    The backward of `psum` is `psum`. A gradient that you take inside a lane is therefore that of
+    the sum of all the lanes' outputs, as in `jax.pmap`.
+
     Args:
-        tree: Tensors and numbers.
-        axis_name: The axis to sum over, or a tuple of axes. It may be left out if the running map
-            has only one. It may also name an axis of a map that encloses the running one.
+        tree: A tensor, a Python number, or a pytree of them. Its structure, shapes and dtypes must
+            be the same in every lane. Numbers stay numbers, so `psum(len(x))` counts the rows.
+        axis_name: The name of the axis to sum over, or a tuple of names. It is required on a
+            `Mesh` with several axes. In nested calls, it may name an axis of an outer call.
     """
     return _reduce(Operands("psum", tree, axis_name), "sum")
 
 
 @replayable
 def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | None = None) -> Any:
-    """The mean over lanes.
+    """Return the mean of `tree` over all lanes. Every lane gets the result.
+
+    >>> fpar.pmap(fpar.pmean, devices=["cpu", "cpu"])(torch.tensor([1.0, 3.0]))
+    tensor([2., 2.])
+
+    By default all lanes count equally. To average means that were taken over uneven shards, give
+    each lane its number of rows as its weight:
 
     >>> whole = lambda x: fpar.pmean(x.mean(), weight=len(x))
     >>> fpar.spmd(whole, devices=["cpu", "cpu"])(torch.tensor([0.0, 0.0, 3.0]))
     tensor([1., 1.])
 
+    This is a collective like `psum`, so every lane must call it.
+
     Args:
-        tree: Tensors and numbers.
-        axis_name: As in `psum`.
-        weight: This lane's weight, a constant; by default all count alike. A lane of weight 0
-            adds nothing, even if its value is NaN.
+        tree: A tensor, a Python number, or a pytree of them, with the same shapes in every lane.
+        axis_name: The name of the axis to average over, or a tuple of names. It is required on a
+            `Mesh` with several axes.
+        weight: This lane's weight. It must be a single number that is not negative and is not
+            being differentiated. A lane of weight 0 adds nothing, even if its value is NaN.
     """
     if weight is None:
         return _reduce(Operands("pmean", tree, axis_name), "mean")
@@ -71,23 +88,57 @@ def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | Non
 
 @replayable
 def pmax(tree: Any, axis_name: Hashable = None) -> Any:
-    """The largest over lanes, element by element. Lanes that tie share the gradient."""
+    """Return the element-wise maximum of `tree` over all lanes. Every lane gets the result.
+
+    >>> fpar.pmap(fpar.pmax, devices=["cpu"] * 3)(torch.tensor([1, 3, 2]))
+    tensor([3, 3, 3])
+
+    This is a collective like `psum`, so every lane must call it. The gradient goes to the lane
+    that had the maximum, and lanes that tie share it. If any lane has NaN, the result is NaN.
+
+    Args:
+        tree: A tensor, a Python number, or a pytree of them, with the same shapes in every lane.
+        axis_name: The name of the axis to reduce over, or a tuple of names. It is required on a
+            `Mesh` with several axes.
+    """
     return _reduce(Operands("pmax", tree, axis_name), "max")
 
 
 @replayable
 def pmin(tree: Any, axis_name: Hashable = None) -> Any:
-    """The smallest over lanes, element by element. Lanes that tie share the gradient."""
+    """Return the element-wise minimum of `tree` over all lanes. Every lane gets the result.
+
+    >>> fpar.pmap(fpar.pmin, devices=["cpu"] * 3)(torch.tensor([2, 1, 3]))
+    tensor([1, 1, 1])
+
+    This is a collective like `psum`, so every lane must call it. The gradient goes to the lane
+    that had the minimum, and lanes that tie share it. If any lane has NaN, the result is NaN.
+
+    Args:
+        tree: A tensor, a Python number, or a pytree of them, with the same shapes in every lane.
+        axis_name: The name of the axis to reduce over, or a tuple of names. It is required on a
+            `Mesh` with several axes.
+    """
     return _reduce(Operands("pmin", tree, axis_name), "min")
 
 
 @replayable
 def all_reduce(tree: Any, axis_name: Hashable = None, *, op: str = "sum") -> Any:
-    """Any of `reduce`'s operations over lanes, with the result in each.
+    """Return `tree` combined element by element over all lanes. Every lane gets the result.
 
     >>> xor = lambda x: fpar.all_reduce(x, op="xor")
     >>> fpar.pmap(xor, devices=["cpu", "cpu"])(torch.tensor([6, 3]))
     tensor([5, 5])
+
+    This is the general form of `psum`, `pmean`, `pmax` and `pmin`. It is a collective, so every
+    lane must call it. Unlike `torch.distributed.all_reduce`, it does not modify its input.
+
+    Args:
+        tree: A tensor, a Python number, or a pytree of them, with the same shapes in every lane.
+        axis_name: The name of the axis to reduce over, or a tuple of names. It is required on a
+            `Mesh` with several axes.
+        op: One of `"sum"`, `"mean"`, `"max"`, `"min"` and `"prod"`, or the bitwise `"and"`, `"or"`
+            and `"xor"`.
     """
     check_op(op, "all_reduce")
     return _reduce(Operands("all_reduce", tree, axis_name, f"op={op!r}"), op)
@@ -95,18 +146,23 @@ def all_reduce(tree: Any, axis_name: Hashable = None, *, op: str = "sum") -> Any
 
 @replayable
 def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False) -> Any:
-    """Every lane's tensors, in every lane. Its backward is `psum_scatter`.
+    """Return the tensors of all lanes, stacked or concatenated. Every lane gets the result.
 
     >>> whole = lambda x: fpar.all_gather(x, tiled=True)
     >>> fpar.spmd(whole, devices=["cpu", "cpu"], out_dims="stack")(torch.arange(3))
     tensor([[0, 1, 2],
             [0, 1, 2]])
 
+    The tensors come in the order of the lanes. This is a collective like `psum`, so every lane
+    must call it. Its backward is `psum_scatter`, so each lane gets the gradient for its own part.
+
     Args:
-        tree: Tensors and numbers.
-        axis_name: As in `psum`.
-        dim: Where to stack them.
-        tiled: Concatenate along `dim` instead, on which lanes may differ in length.
+        tree: A tensor, a Python number, or a pytree of them. Numbers become tensors.
+        axis_name: The name of the axis to gather over, or a tuple of names. It is required on a
+            `Mesh` with several axes.
+        dim: The dimension along which to join the lanes' tensors.
+        tiled: If false, the tensors are stacked, so `dim` is a new dimension with one entry for
+            each lane. If true, they are concatenated, and their lengths along `dim` may differ.
     """
     options = f"dim={dim}, tiled={bool(tiled)}"
     operands = Operands("all_gather", tree, axis_name, options, plain="convert")
@@ -118,17 +174,23 @@ def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bo
 def psum_scatter(
     tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bool = False
 ) -> Any:
-    """This lane's part of the sum over lanes. Its backward is `all_gather`.
+    """Sum `tree` over all lanes, split the sum, and return this lane's part of it.
 
     >>> part = lambda: fpar.psum_scatter(torch.arange(3), tiled=True)
     >>> list(fpar.parallel_apply(part, devices=["cpu", "cpu"]))
     [tensor([0, 2]), tensor([4])]
 
+    This is also known as reduce-scatter. It is a collective like `psum`, so every lane must call
+    it. Its backward is `all_gather`.
+
     Args:
-        tree: Tensors.
-        axis_name: As in `psum`.
-        dim: The dimension with one entry for each lane, which is removed.
-        tiled: Split `dim` into `scatter`'s balanced pieces instead.
+        tree: A tensor or a pytree of tensors, with the same shapes in every lane.
+        axis_name: The name of the axis to sum over, or a tuple of names. It is required on a
+            `Mesh` with several axes.
+        dim: The dimension along which to split the sum.
+        tiled: If false, `dim` must have one entry for each lane. Lane *i* gets entry *i*, with
+            that dimension removed. If true, `dim` may have any length, and it is split as evenly
+            as possible, as `scatter` would split it.
     """
     options = f"dim={dim}, tiled={bool(tiled)}"
     operands = Operands("psum_scatter", tree, axis_name, options, plain="convert")
@@ -147,22 +209,34 @@ def all_to_all(
     tiled: bool = False,
     sizes: Sequence[int] | Tensor | None = None,
 ) -> Any:
-    """Send part *j* to lane *j*, and join what arrives. Its backward swaps the two dimensions.
+    """Split `tree`, send part *j* to lane *j*, and return the parts that arrive here, joined.
 
     >>> transpose = lambda row: fpar.all_to_all(row, split_dim=0, concat_dim=0)
     >>> fpar.pmap(transpose, devices=["cpu", "cpu"])(torch.tensor([[1, 2], [3, 4]]))
     tensor([[1, 3],
             [2, 4]])
 
+    With `sizes`, the parts can have any lengths. Here each lane sends one entry to lane 0, and two
+    to lane 1:
+
+    >>> send = lambda x: fpar.all_to_all(x, split_dim=0, concat_dim=0, sizes=[1, 2])
+    >>> list(fpar.parallel_apply(send, fpar.scatter(torch.arange(6), ["cpu", "cpu"])))
+    [tensor([0, 3]), tensor([1, 2, 4, 5])]
+
+    The parts are joined in the order of their senders. This is a collective like `psum`, so every
+    lane must call it. Its backward is an `all_to_all` with the two dimensions swapped.
+
     Args:
-        tree: Tensors.
-        axis_name: As in `psum`.
-        split_dim: The dimension with one entry for each lane, which is removed.
-        concat_dim: Where the parts that arrive are stacked.
-        tiled: Split into balanced pieces and concatenate instead. Lanes may then differ in length
-            along `concat_dim`.
-        sizes: How many entries along `split_dim` go to each lane. Every lane gives its own sizes,
-            so lanes may differ in length along `split_dim` too. It implies `tiled`.
+        tree: A tensor or a pytree of tensors.
+        axis_name: The name of the axis to exchange over, or a tuple of names. It is required on a
+            `Mesh` with several axes.
+        split_dim: The dimension along which to split this lane's tensors.
+        concat_dim: The dimension along which to join the parts that arrive.
+        tiled: If false, `split_dim` must have one entry for each lane. That dimension is removed,
+            and the parts are stacked. If true, `split_dim` is split as evenly as possible, and the
+            parts are concatenated. The lanes' lengths along `concat_dim` may then differ.
+        sizes: The number of entries along `split_dim` to send to each lane. Every lane gives its
+            own list, so the lanes' lengths along `split_dim` may differ too. It implies `tiled`.
     """
     tiled, has_sizes = bool(tiled) or sizes is not None, sizes is not None
     options = f"split_dim={split_dim}, concat_dim={concat_dim}, "
@@ -186,19 +260,24 @@ def all_to_all(
 
 @replayable
 def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int, int]]) -> Any:
-    """What another lane sends here, or zeros if none does. Its backward is the reverse route.
+    """Send `tree` to another lane, and return what this lane receives.
 
     >>> shift = lambda x: fpar.ppermute(x, perm=[(0, 1), (1, 2)])
     >>> fpar.pmap(shift, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
     tensor([0, 1, 2])
 
-    The lanes' tensors must have the same dtypes, but their shapes may differ. A lane gets its
-    sender's shapes, or zeros in its own.
+    A lane that receives nothing gets zeros in the shapes of its own `tree`. This is a collective
+    like `psum`, so every lane must call it, even one that `perm` does not mention. Its backward
+    sends the gradients in the opposite direction.
 
     Args:
-        tree: Tensors and numbers.
-        axis_name: As in `psum`.
-        perm: Pairs of source and destination lanes. No lane may be either one twice.
+        tree: A tensor, a Python number, or a pytree of them. Numbers become tensors. The dtypes
+            must be the same in every lane, but the shapes may differ.
+        axis_name: The name of the axis to send along, or a tuple of names. It is required on a
+            `Mesh` with several axes.
+        perm: A list of `(source, destination)` pairs, in which lanes are numbered as by
+            `axis_index`. A lane may be a source at most once, and a destination at most once.
+            Every lane must pass the same pairs.
     """
     size = find_communicator("ppermute", running_lane("ppermute"), axis_name).size
     try:
@@ -223,11 +302,21 @@ def ppermute(tree: Any, axis_name: Hashable = None, *, perm: Iterable[tuple[int,
 
 @replayable
 def pbroadcast(tree: Any, axis_name: Hashable = None, *, source: int = 0) -> Any:
-    """The tree of lane `source`, in every lane. Its backward sums the gradients into that lane.
+    """Return the `tree` that lane `source` passed. Every lane gets the result.
 
     >>> last = lambda x: fpar.pbroadcast(x, source=2)
     >>> fpar.pmap(last, devices=["cpu"] * 3)(torch.tensor([1, 2, 3]))
     tensor([3, 3, 3])
+
+    This is a collective like `psum`, so every lane must call it. In backward, lane `source` gets
+    the sum of all the lanes' gradients.
+
+    Args:
+        tree: A tensor or a pytree, which may also hold numbers and strings. The other lanes must
+            pass the same structure, shapes and dtypes, although their values are ignored.
+        axis_name: The name of the axis to broadcast along, or a tuple of names. It is required on
+            a `Mesh` with several axes.
+        source: The lane whose values are sent, numbered as by `axis_index`.
     """
     operands = Operands("pbroadcast", tree, axis_name, f"source={source}", plain="carry")
     size = operands.communicator.size
@@ -239,7 +328,23 @@ def pbroadcast(tree: Any, axis_name: Hashable = None, *, source: int = 0) -> Any
 
 @replayable
 def barrier(axis_name: Hashable = None) -> None:
-    """Wait until every lane is here, and has finished the work that it gave its device."""
+    """Wait until every lane has reached this call, and its device has finished its earlier work.
+
+    >>> arrived = []
+    >>> def count():
+    ...     arrived.append(fpar.axis_index())
+    ...     fpar.barrier()
+    ...     return len(arrived)
+    >>> list(fpar.parallel_apply(count, devices=["cpu"] * 3))
+    [3, 3, 3]
+
+    This is a collective like `psum`, so every lane must call it. The other collectives need no
+    barrier before or after them.
+
+    Args:
+        axis_name: The name of the axis whose lanes to wait for, or a tuple of names. It is
+            required on a `Mesh` with several axes.
+    """
     lane = running_lane("barrier")
     communicator = find_communicator("barrier", lane, axis_name)
     for place in {place.stream: place for place in (lane.place, current(lane.device))}.values():

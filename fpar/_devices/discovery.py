@@ -28,20 +28,24 @@ class JobDevices(Sequence[torch.device]):
 
 
 def devices(kind: str | None = None, count: int | None = None) -> Sequence[torch.device]:
-    """Every accelerator on this machine, or else one CPU lane for each logical CPU.
+    """Return this machine's accelerators, or one CPU device for each logical CPU if it has none.
 
     >>> fpar.devices("cpu", 2)
     (device(type='cpu'), device(type='cpu'))
 
-    After `fpar.distributed.init()` has joined a job, `fpar.devices()` is the job's devices.
+    Pass the result as the `devices` argument of other functions. Each entry is then a *lane*,
+    which runs at the same time as the others. After `fpar.distributed.init()` has joined a job,
+    `fpar.devices()` with no arguments returns one device for each process of the job.
 
-    The number of CPU lanes respects the process's affinity and its container's CPU quota. On a
-    large machine it is still too many to train with, so leave `devices` out of `data_parallel` and
-    `grad_and_value`, which then use at most four.
+    The number of CPU entries respects the process's affinity and its container's CPU quota. On a
+    large machine that is still too many to train with. So leave `devices` out of `data_parallel`
+    and `grad_and_value`, which then use at most four CPU lanes.
 
     Args:
-        kind: A device type such as `"cpu"` or `"cuda"`.
-        count: How many. CPU lanes may outnumber the cores, up to 1,024.
+        kind: A device type, such as `"cpu"` or `"cuda"`. The default is the type of this machine's
+            accelerators, or `"cpu"` if it has none.
+        count: The number of devices to return. The default is all of them. You may ask for more
+            CPU lanes than there are cores, up to 1,024, but not for more accelerators than exist.
     """
     if kind is not None and not isinstance(kind, str):
         raise TypeError(f'devices: kind must be a string such as "cpu", not {kind!r}.')

@@ -33,7 +33,7 @@ _CALLER = "shard"
 def shard(
     params: Any, devices: Devices | None = None, *, axis_name: Hashable = None
 ) -> Shards[Any]:
-    """Store 1/N of each tensor on each of N devices, for functions that still see them whole.
+    """Return `Shards` that store 1/N of each tensor on each of N devices, to save memory.
 
     >>> params = fpar.shard({"w": torch.arange(5.0)}, ["cpu", "cpu"])
     >>> [piece.tolist() for piece in fpar.tree_leaves(params)]
@@ -41,20 +41,27 @@ def shard(
     >>> fpar.data_parallel(lambda p, x: x * p["w"].sum(), params, torch.ones(3))
     tensor([10., 10., 10.])
 
-    In `grad_and_value`, and in any map under `torch.no_grad()`, a tensor is gathered when an op
-    uses it, and is freed soon afterwards. Gradients come back in the same pieces, so an optimizer
-    over `fpar.tree_leaves(params)` keeps its state in pieces too. `gather` returns the whole
-    tensors. Unlike with `scatter`, the function needs no collectives of its own.
+    Use it for a model that does not fit on one device. This is the scheme of FSDP and ZeRO-3. Your
+    function still sees whole tensors, so it needs no changes. That is the difference from
+    `scatter`, after which each lane sees only its own piece.
 
-    The pieces are detached, contiguous copies, which require grad where the originals do. Under
-    a transform they are not detached. A tensor is divided along its first dimension, or along its
-    longest if the first is too short.
+    In `grad_and_value`, a tensor is gathered when an op uses it, and is freed soon afterwards.
+    Functions such as `data_parallel` do the same under `torch.no_grad()`. With gradients enabled,
+    they gather all the tensors first. `grad_and_value` returns gradients in the same pieces, so an
+    optimizer over `fpar.tree_leaves(params)` keeps its state in pieces too. That optimizer must
+    treat each element separately, as SGD and Adam do. `gather` returns the whole tensors.
+
+    The pieces are contiguous copies, which require grad if the originals do. They are detached,
+    except inside a `torch.func` transform. A tensor is split along its first dimension, or along
+    its longest if the first has fewer entries than there are devices.
 
     Args:
-        params: A tree of dense tensors. It may be or contain `Shards` that `scatter` has split
-            along other axes of the same mesh.
-        devices: By default those of any `Shards`, or else `fpar.devices()`.
-        axis_name: The axis of a mesh to shard over; by default the first.
+        params: A pytree of dense tensors, such as `dict(module.named_parameters())`. It may be or
+            contain `Shards` that `scatter` has split along other axes of the same mesh.
+        devices: A list of devices, or a `Mesh`. The default is the devices of any `Shards` in
+            `params`, or else `fpar.devices()`.
+        axis_name: On a mesh, the axis to shard over. The default is the first axis. Lanes along
+            the other axes hold copies of the pieces.
     """
     with Preparing(_CALLER, devices, params):
         argument = Argument(params, _CALLER, "params")

@@ -27,15 +27,16 @@ _salts = itertools.count(1)
 
 
 def check_links(devices: Devices | None = None) -> None:
-    """Check that data arrives intact between every pair of the devices and the CPU.
+    """Check that data arrives intact between every pair of devices, including the CPU.
 
     >>> fpar.testing.check_links()
 
-    This sends a test pattern in each direction. Run it once on a new machine. On a job's devices,
-    every process must call it.
+    On some misconfigured machines, copies between two GPUs are corrupted with no error. This
+    function sends a test pattern in each direction, and returns `None` if all of them arrive. Run
+    it once on a new machine. In a distributed job, every process must call it.
 
     Args:
-        devices: `fpar.devices()` by default.
+        devices: The devices to check, as a list or a `Mesh`. The default is `fpar.devices()`.
 
     Raises:
         RuntimeError: If a pattern is corrupted. The message names every pair that failed.

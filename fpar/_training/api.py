@@ -44,39 +44,71 @@ def grad_and_value(
     streams: Streams | None = None,
     compile: bool = False,
 ) -> Callable[..., tuple[Any, Any]]:
-    """A function from `(params, inputs, *rest)` to `(grads, loss)` for the whole batch.
+    """Return a function that computes the gradients and the loss of a batch on several devices.
 
     >>> step = fpar.grad_and_value(lambda w, x: (w * x).mean())
     >>> grad, loss = step(torch.tensor(2.0), torch.arange(5.0))
     >>> grad.item(), loss.item()
     (2.0, 4.0)
 
-    Gradients sit where `params` do, and have their layout: each replica from `replicate` gets the
-    whole gradient, and each piece from `scatter` gets its own piece of it.
-    Results are detached, unless `create_graph` is set or a `torch.func` transform is active.
+    Call the result as `step(params, inputs, *rest, **kwargs)`. It splits the rows of `inputs` over
+    the lanes (the entries of `devices`), runs forward and backward in each lane, and returns
+    `(grads, loss)` for the whole batch. These equal the results of `torch.func.grad_and_value` on
+    one device, up to rounding, if `fn` treats the rows independently.
+
+    Only `params` is differentiated. Use `rest` and the keyword arguments for frozen weights,
+    buffers and constants, which every lane gets whole. The step does not set any `.grad`, so pass
+    its gradients to `set_grads` before you call an optimizer:
+
+    >>> params = {"w": torch.tensor(2.0, requires_grad=True)}
+    >>> optimizer = torch.optim.SGD(params.values(), lr=0.5)
+    >>> step = fpar.grad_and_value(lambda params, x: (params["w"] * x).mean())
+    >>> grads, loss = step(params, torch.arange(5.0))
+    >>> fpar.set_grads(params, grads)
+    >>> optimizer.step()
+    >>> params["w"].item()
+    1.0
+
+    `grads` has the same structure and devices as `params`. If `params` is from `replicate`, every
+    copy gets the whole gradient. If it is from `scatter` or `shard`, every piece gets its own part
+    of the gradient. The results are detached, unless `create_graph` is set or the step is called
+    inside a `torch.func` transform.
 
     On a `Mesh`, each gradient is summed along the axes that do not split its parameter. Lanes that
     hold the same rows must return the same loss.
 
     Args:
-        fn: Called as `fn(params, shard, *rest, **kwargs)`, and returns the loss of its rows. `rest`
-            and keywords are for frozen weights, buffers and constants: every lane gets all of them,
-            and they are never differentiated.
-        devices: As in `data_parallel`. By default those of any `Shards`, or else every accelerator,
-            or else at most four CPU lanes.
-        has_aux: `fn` returns `(loss, aux)`, and the result is `(grads, (loss, aux))`.
-        reduction: Whether the loss is a `"mean"` or a `"sum"` over rows.
-        in_dims: As `dim` in `scatter`.
-        aux_dims: As `out_dims` in `data_parallel`, for `aux`.
-        sizes: As in `scatter`.
-        weight: A function from a shard to its weight in a mean, such as its count of tokens.
-        micro_batch: Work through each shard in pieces of at most this many rows, to save memory.
-            Collectives over an axis that splits the rows cannot be used then.
-        create_graph: Keep the results differentiable.
-        materialize_grads: Give zeros for leaves that the loss does not use, rather than `None`.
-        streams: A stream for each lane to run on.
-        compile: Run forward and backward as compiled code, which on the CPU does not hold the GIL.
-            The first calls are slow. Whatever cannot be compiled runs eagerly.
+        fn: The loss function. Each lane calls it as `fn(params, shard, *rest, **kwargs)`, where
+            `shard` is the lane's part of `inputs`. It returns the loss of those rows as a scalar.
+        devices: A list of devices, or a `Mesh`. The default is the devices of any `Shards` among
+            the arguments, or else those of the distributed job, or else every accelerator, or
+            else at most four CPU lanes. `data_parallel` lists the cases that get more CPU lanes.
+        has_aux: Whether `fn` returns `(loss, aux)`, where `aux` holds other outputs such as
+            metrics. The step then returns `(grads, (loss, aux))`.
+        reduction: `"mean"` if the loss is a mean over the rows, or `"sum"` if it is a sum. This
+            decides whether the lanes' losses and gradients are averaged or added.
+        in_dims: How to split `inputs`. An int splits a tensor along that dimension, `None` gives
+            every lane all of it, and `"items"` splits a list that has one item for each row. On a
+            mesh, `Dims` gives a rule for each axis. Pass one rule for the whole batch, or a
+            container with a rule for each part, such as `{"mask": None}`.
+        aux_dims: How to join the lanes' `aux`. An int concatenates along that dimension, and
+            `"mean"` or `"sum"` combines a metric. It accepts the same rules as `out_dims` in
+            `data_parallel`.
+        sizes: The number of rows for each lane, or a function that computes that list from the
+            total number of rows. By default the rows are split as evenly as possible.
+        weight: A function that takes a shard and returns its weight in a mean. The default weight
+            is the number of rows. Pass it when the loss is a mean over something else, such as
+            unmasked tokens.
+        micro_batch: If given, each lane processes at most this many rows at a time and accumulates
+            the gradients, which saves memory. `fn` then cannot use a collective over an axis that
+            splits the rows.
+        create_graph: Whether to keep the results differentiable, as for a second derivative.
+        materialize_grads: Whether a parameter that the loss does not use gets a gradient of zeros.
+            Otherwise it gets `None`, and an optimizer skips it.
+        streams: One `torch.Stream` for each lane to run on. By default fpar chooses the streams.
+        compile: Whether to compile forward and backward with torch's compiler. On the CPU,
+            compiled code does not hold the GIL. The first calls are slow. Whatever cannot be
+            compiled runs eagerly.
     """
     check_function(fn, CALLER)
     check_weight(weight, CALLER)

@@ -39,14 +39,19 @@ def set_grads(params: Any, grads: Any, *, accumulate: bool = False) -> None:
     >>> params["w"].grad
     tensor([2., 4.])
 
-    A gradient is copied only if it does not have its parameter's strides, which fused optimizers
-    need. A tensor that appears at several paths gets the sum of their gradients. If some of the
-    parameters require grad, the others count as frozen and are left alone, as by `backward()`.
+    Call it between the step from `grad_and_value` and `optimizer.step()`.
+
+    A tensor that appears more than once in `params` gets the sum of its gradients. If some of the
+    parameters require grad, the others count as frozen and are left alone, as `backward()` would
+    leave them. A gradient usually shares its memory with the new `.grad`. It is copied if its
+    strides differ from its parameter's, because fused optimizers need them to match.
 
     Args:
-        params: A tree of tensors, which may be or contain `Shards`.
-        grads: A tree of the same structure, as `grad_and_value` returns. None means no gradient.
-        accumulate: Add to the existing `.grad` instead of replacing it.
+        params: A pytree of tensors, which may be or contain `Shards`.
+        grads: A pytree with the same structure, as `grad_and_value` returns it. An entry of `None`
+            means that the parameter has no gradient.
+        accumulate: Whether to add to the existing `.grad` instead of replacing it. If so, call
+            `optimizer.zero_grad()` after each update.
     """
     leaves, _, structure = flatten(params, "set_grads", "params")
     remedy = "Pass the gradients that were computed for these parameters."
@@ -119,21 +124,23 @@ def _for_optimizer(
 
 @eager
 def clip_by_global_norm(grads: Any, max_norm: float | Tensor) -> tuple[Any, Tensor]:
-    """Return the gradients scaled down to a total norm of at most `max_norm`, and their old norm.
+    """Return `(clipped, norm)`: the gradients limited to a total norm, and their original norm.
 
     >>> replicas = fpar.replicate(torch.tensor([3.0, 4.0]), ["cpu", "cpu"])
     >>> clipped, norm = fpar.clip_by_global_norm(replicas, 1.0)
     >>> clipped[1], norm
     (tensor([0.6000, 0.8000]), tensor(5.))
 
-    Each element counts once, however many lanes have a copy of it. The factor is that of
-    `torch.nn.utils.clip_grad_norm_`, but the gradients are not changed in place. Nothing waits for
-    an accelerator. If the norm is not finite, every result is NaN, so that a `GradScaler` skips
-    the update in every process alike.
+    The gradients are scaled by the same factor as in `torch.nn.utils.clip_grad_norm_`, but they
+    are not changed in place. Each element counts once in the norm, whether the gradients are plain
+    tensors, replicas or pieces. The call does not wait for an accelerator.
+
+    If the norm is infinite or NaN, all the returned gradients are NaN. A `GradScaler` then skips
+    the update in every process, even if only one process saw the overflow.
 
     Args:
-        grads: A tree of tensors, which may be or contain `Shards`. Those with no layout count as
-            replicas.
+        grads: A pytree of tensors, which may be or contain `Shards`. `Shards` that have no layout
+            are treated as replicas.
         max_norm: The largest Euclidean norm that all the gradients together may have.
     """
     with Preparing(_CLIP, (), grads):

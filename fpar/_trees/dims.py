@@ -9,22 +9,24 @@ Rule = int | str | None
 
 
 class Dims:
-    """How to split or join a leaf along each axis of a `Mesh`.
+    """A rule for each axis of a `Mesh`, which says how to split or join a tensor along that axis.
 
     >>> mesh = fpar.Mesh(["cpu"] * 4, data=2, model=2)
     >>> blocks = fpar.scatter(torch.arange(6).view(2, 3), mesh, dim=fpar.Dims(data=0, model=1))
     >>> [block.tolist() for block in blocks]
     [[[0, 1]], [[2]], [[3, 4]], [[5]]]
 
-    It goes wherever a dimension goes in `dim`, `in_dims`, `out_dims` and `aux_dims`. A bare value,
-    such as `0` or `"mean"`, is the rule for the mesh's first axis.
+    Here the `data` axis splits dimension 0, and the `model` axis splits dimension 1. Use `Dims` in
+    place of a single rule in `dim`, `in_dims`, `out_dims` or `aux_dims`. On a mesh, a single rule
+    such as `0` or `"mean"` applies to the first axis only.
 
-    Along an axis that is left out, an input is replicated, and an output must be the same in every
-    lane. If two axes split one dimension, the earlier axis of the mesh splits it first. Outputs are
-    joined along the last axis first.
+    Along an axis that has no rule, an input is replicated, and an output must be the same in every
+    lane. If two axes split the same dimension, the earlier axis of the mesh splits it first.
+    Outputs are joined in the opposite order, starting with the last axis.
 
     Args:
-        **dims: For each axis, a dimension or one of the words that the option accepts.
+        **dims: The rule for each axis, by name. It is a dimension, `None`, or one of the strings
+            that the option accepts, such as `"items"` for an input or `"mean"` for an output.
     """
 
     __module__ = "fpar"

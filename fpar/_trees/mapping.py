@@ -13,16 +13,21 @@ from fpar._trees.structure import flatten
 
 
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
-    """A tree like `tree` in which each tensor is replaced by `fn` of it.
+    """Return a pytree like `tree`, in which each tensor is replaced by the result of `fn` on it.
 
     >>> params, grads = {"w": torch.ones(2), "tag": "a"}, {"w": torch.ones(2), "tag": None}
     >>> fpar.tree_map(lambda p, g: p - 0.5 * g, params, grads)
     {'w': tensor([0.5000, 0.5000]), 'tag': 'a'}
 
+    A pytree is a tensor, or any nesting of containers such as dicts, lists, tuples and
+    dataclasses. `Shards` count as a container, so `fn` is called on the tensors of each entry. The
+    result keeps the layout of each leaf of `tree` whose shape has not changed.
+
     Args:
-        fn: Called with each tensor of `tree`, and what `rest` have at the same place.
-        tree: Its other leaves pass through unchanged. `Shards` are opened like any container.
-        *rest: Trees of the same structure. Their keys may come in another order.
+        fn: The function. It is called with each tensor of `tree`, followed by the values at the
+            same place in `rest`.
+        tree: The pytree to map over. Leaves that are not tensors are returned unchanged.
+        *rest: More pytrees with the same structure. Their keys may come in another order.
     """
     if not callable(fn):
         raise TypeError(f"tree_map: fn must be callable, not {type(fn).__name__}. It comes first.")
@@ -36,10 +41,17 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
 
 
 def tree_leaves(tree: Any) -> list[Tensor]:
-    """The tensors in a tree, in order.
+    """Return a list of the tensors in a pytree, in order.
 
     >>> fpar.tree_leaves({"w": torch.ones(1), "more": (3, torch.zeros(1))})
     [tensor([1.]), tensor([0.])]
+
+    Use it to give parameters that are `Shards` to an optimizer, as in
+    `torch.optim.AdamW(fpar.tree_leaves(params))`.
+
+    Args:
+        tree: A tensor, or any nesting of containers such as dicts, lists, tuples, dataclasses and
+            `Shards`. Leaves that are not tensors are left out of the result.
     """
     return only_tensors(flatten(tree, "tree_leaves", "tree")[0])
 
