@@ -34,7 +34,8 @@ class Download:
     """
 
     def __init__(self, values: Tensor, use: Callable[[Tensor], None]) -> None:
-        (self._on_cpu,) = move([values], CPU_PLACE, non_blocking=True)
+        with torch.inference_mode(False):  # The copy may arrive after that mode has ended.
+            (self._on_cpu,) = move([values], CPU_PLACE, non_blocking=True)
         self._copied, self._use = streams.Event(streams.current(values.device)), use
 
     def has_arrived(self, wait: bool = False) -> bool:

@@ -67,7 +67,14 @@ def process_backend(
     call = CallState(connection, caller, arguments, from_first_process)
     for name, value in (options or {}).items():
         call.expect(name, value)
-    return ProcessBackend(call, devices, grid, chosen)
+    if chosen is not None and (not isinstance(chosen, Sequence) or len(chosen) != len(devices)):
+        raise ValueError(
+            f"{caller}: streams must be a list with an entry for each of the job's "
+            f"{len(devices)} devices. Each process uses its own; the others may be None."
+        )
+    own = [chosen[devices.local[0]]] if chosen and devices.rank in devices.ranks else None
+    (place,) = streams.lane_places([connection.device], own, caller)
+    return ProcessBackend(call, devices, grid, place)
 
 
 def announce_failure(caller: str, devices: ProcessDevices, error: BaseException) -> None:
@@ -87,19 +94,13 @@ class ProcessBackend(Backend):
     smallest_bucket = 1 << 20  # Each bucket costs a handshake and a transfer.
 
     def __init__(
-        self, call: CallState, devices: ProcessDevices, grid: Grid, chosen: Streams | None
+        self, call: CallState, devices: ProcessDevices, grid: Grid, place: streams.Place
     ) -> None:
         caller, transport = call.channel.caller, Transport(call.channel, devices.ranks)
-        if chosen is not None and (not isinstance(chosen, Sequence) or len(chosen) != len(devices)):
-            raise ValueError(
-                f"{caller}: streams must be a list with an entry for each of the job's "
-                f"{len(devices)} devices. Each process uses its own; the others may be None."
-            )
-        own = None if chosen is None or transport.is_idle else [chosen[transport.lane]]
-        (self._place,) = streams.lane_places([transport.connection.device], own, caller)
+        self._place = place
         places, self._processes = {transport.lane: self._place}, devices
         super().__init__(caller, arrange(devices, grid), places, self._place.device)
-        self._call, self._chosen, self._lane = call, chosen, transport.lane
+        self._call, self._lane = call, transport.lane
         self._transport, self._engine = transport, ProcessEngine(transport, call.tokens)
         call.expect("the list of processes that have rows", devices.ranks)
         if grid.is_mesh:
@@ -174,8 +175,8 @@ class ProcessBackend(Backend):
         for argument in self._call.arguments:
             if len(argument.plan.resident) > len(argument.sharded()):
                 self._send_to_idle_ranks(argument, lanes[0], devices.rank not in devices.ranks)
-        chosen = self._chosen and [self._chosen[i] for i in lanes]
-        return ProcessBackend(self._call, devices, grid, chosen)
+        # A process that becomes idle keeps its stream, on which it may be serving sharded tensors.
+        return ProcessBackend(self._call, devices, grid, self._place)
 
     def communicators(self, seeds: Seeds | None) -> Communicators:
         processes = self._transport.connection.size
