@@ -11,7 +11,7 @@ _lock = threading.Lock()
 
 
 @torch.library.custom_op(
-    "fpar_tests::noise", mutates_args=(), tags=torch.Tag.nondeterministic_seeded
+    "fpar_tests::noise", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
 )
 def noise(x: torch.Tensor) -> torch.Tensor:
     with _lock, plain_dispatch():

@@ -80,3 +80,15 @@ def test_a_checkpoint_repeats_an_extensions_draws_unless_lanes_share_a_device(la
     else:
         with pytest.raises(RuntimeError, match=r"default generator.*one lane for each device"):
             step(w, x)
+
+
+def test_lanes_draw_different_numbers_and_leave_their_devices_generators_alone(lanes):
+    """Processes that share a seed must still agree on what they draw outside the call."""
+    x = lanes.put(torch.ones(7, 8, dtype=torch.float64))
+    if x.is_cpu:
+        pytest.skip("the lanes' seeds are drawn from the CPU's generator")
+    expected = torch.rand_like(x)
+    torch.manual_seed(0)
+    draws = torch.cat([fpar.spmd(torch.rand_like, **lanes.options)(x).cpu() for _ in range(2)])
+    assert len(draws.unique()) == draws.numel()
+    same(torch.rand_like(x), expected)

@@ -65,7 +65,7 @@ def rand_from_default_generator(*args, real=torch.rand, **kwargs):
 
 GONE = object()
 DEFAULT = torch.default_generator
-PLAIN_HOOKS = torch.autograd.graph.saved_tensors_hooks
+PLAIN_HOOKS = torch_checkpoint._checkpoint_hook.__base__
 # Each is the check that must fail, and the change. Where fpar binds one of torch's functions on
 # import, the change is made to fpar's name for it.
 CHANGES = [
