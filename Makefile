@@ -7,8 +7,9 @@ PYTEST := $(BIN)/pytest -q
 # By file, so that a module's fixtures are made once. In order, so that no slow file starts last.
 PARALLEL := $(PYTEST) -n $(WORKERS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test-quick test test-native test-gloo test-sim test-pretrained test-inductor
-.PHONY: test-compiled test-gpu test-hosts test-mutations test-versions lint docs notebooks package bench
+.PHONY: demo test-quick test test-native test-gloo test-sim test-sim-job test-pretrained
+.PHONY: test-inductor test-compiled test-gpu test-hosts test-mutations test-versions
+.PHONY: lint docs notebooks package bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python docs/examples/digits.py
@@ -16,8 +17,8 @@ demo: $(VENV)/.demo
 test-quick: $(VENV)/.test
 	$(PARALLEL) --quick
 
-# The contract suite runs three times: here, on processes, and on the simulated accelerator.
-test: test-native test-gloo test-sim
+# The contract suite runs here, on processes, on the simulated accelerator, and in part on both.
+test: test-native test-gloo test-sim test-sim-job
 
 test-native: $(VENV)/.test
 	$(PARALLEL)
@@ -29,6 +30,19 @@ test-gloo: $(VENV)/.test
 test-sim: $(VENV)/.test
 	@if command -v g++ >/dev/null; then \
 		set -x; $(PARALLEL) --backend=sim tests/simulator tests/contract; \
+	else \
+		echo "SKIPPED: the simulator's tests need g++"; test -z "$$CI"; \
+	fi
+
+# A job on simulated cards. A stream of its own for each lane is where most races show.
+ON_CARDS := checkpoint collectives data_parallel gradients layouts moves sharding streams training
+test-sim-job: $(VENV)/.test
+	@if command -v g++ >/dev/null; then \
+		set -ex; \
+		$(PYTEST) --backend=sim-job -k "on_cards or own-stream" tests/distributed/on_cards \
+			$(ON_CARDS:%=tests/contract/test_%.py); \
+		$(PYTEST) --backend=sim-job -k own-stream --processes=6 \
+			tests/contract/meshes/test_errors.py tests/contract/meshes/test_sharding.py; \
 	else \
 		echo "SKIPPED: the simulator's tests need g++"; test -z "$$CI"; \
 	fi

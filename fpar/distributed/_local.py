@@ -40,7 +40,10 @@ def local(tree: Any, devices: Devices | None = None, *, dim: Any = 0) -> Shards[
     own, grid, lanes = flat_devices(everyone), grid_of(everyone), local_lanes(everyone)
     in_job = isinstance(own, ProcessDevices)
     if in_job:  # The tree is delivered to one lane, along axes that all have size 1.
-        own, grid = (own[lanes[0]],), grid._replace(sizes=(1,) * len(grid.sizes))
+        # A process that is not among the devices has lane 0, but must not use that lane's card.
+        connection = ProcessDevices.connection
+        device = connection.device if connection else own[lanes[0]]
+        own, grid = (device,), grid._replace(sizes=(1,) * len(grid.sizes))
     with LocalMoves("local", lane_places(own, None, "local"), grid) as moves:
         argument.check_resident_on(moves.devices)
         partition = plan_partition(argument, moves, grid, Role.TREE)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fpar
+from fpar.distributed import _job
 from tests.distributed.jobs import free_port, output_of, read_until, running, torchrun
 from tests.helpers import same
 from tests.pages import ROOT, code_of
@@ -37,6 +38,50 @@ def test_with_no_job_the_same_calls_use_this_machine():
 def test_bad_options_are_refused(options, error):
     with pytest.raises(error, match=f"init: {next(iter(options))}"):
         fpar.distributed.init(**options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cards", "backend", "device"),
+    [("cuda", 1, "nccl", "cuda:0"), ("cuda", 4, "nccl", "cuda:3"), ("mps", 1, "gloo", "cpu")],
+)
+def test_the_fourth_process_of_a_host_finds_its_device(monkeypatch, kind, cards, backend, device):
+    monkeypatch.setattr(_job, "accelerators", lambda: [torch.device(kind, i) for i in range(cards)])
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert (_job._default_backend(), _job._own_device(backend)) == (backend, torch.device(device))
+
+
+def test_more_processes_than_cards_are_refused(monkeypatch):
+    monkeypatch.setattr(_job, "accelerators", lambda: [torch.device("cuda", i) for i in range(2)])
+    for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match="runs 4 processes, but has 2 accelerators"):
+        fpar.distributed.init()
+
+
+WITHOUT_UNIX = """
+import os, signal, sys, torch, torch.distributed
+
+for module, names in {
+    os: "fork register_at_fork sched_getaffinity getuid killpg setsid",
+    signal: "SIGKILL SIGALRM SIGHUP SIGCHLD alarm pthread_kill",
+}.items():
+    for name in names.split():
+        delattr(module, name)
+import fpar
+
+fpar.distributed.init()
+print(fpar.grad_and_value(torch.dot)(torch.ones(2), torch.ones(2))[0].tolist())
+fpar.spmd(fpar.barrier)()
+fpar.distributed.shutdown()
+"""
+
+
+@pytest.mark.slow
+def test_a_job_needs_no_name_that_windows_lacks():
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with running([sys.executable, "-c", WITHOUT_UNIX], RANK="0", WORLD_SIZE="1", **env) as job:
+        assert "[1.0, 1.0]" in output_of(job)
 
 
 @pytest.mark.slow

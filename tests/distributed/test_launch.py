@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from typing import NamedTuple
 
 import psutil
@@ -11,6 +12,7 @@ import torch
 
 import fpar
 from fpar.distributed import launch, process_index
+from fpar.distributed import _launch
 from tests.distributed.jobs import all_gone, read_until, running
 
 # What a notebook's cell is: code in a __main__ that has no file.
@@ -84,6 +86,28 @@ def test_no_worker_outlives_its_parent_or_an_interrupt(sent, tmp_path):
         if sent == signal.SIGINT:
             read_until(parent, "interrupted")
         assert len(pids) == 2 and all_gone(pids)
+
+
+@pytest.mark.slow
+def test_the_others_are_stopped_on_a_system_with_no_sigkill(monkeypatch):
+    def fn():
+        if process_index() == 0:
+            raise KeyError("first")
+        time.sleep(1000)
+
+    monkeypatch.delattr(signal, "SIGKILL")
+    with pytest.raises(KeyError, match="first"):
+        launch(fn, processes=2)
+
+
+@pytest.mark.parametrize(
+    ("platform", "name"),
+    [("linux", "lo"), ("darwin", "lo0"), ("win32", "Loopback Pseudo-Interface 1")],
+)
+def test_each_system_gets_its_own_name_for_loopback(monkeypatch, platform, name):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        assert _launch._environment(0, 2)["GLOO_SOCKET_IFNAME"] == name
 
 
 @pytest.mark.parametrize(

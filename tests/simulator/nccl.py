@@ -153,6 +153,7 @@ def installed():
         "is_backend_available": lambda original, kind: kind == "nccl" or original(kind),
         "init_process_group": lambda original, _, **options: original("gloo", **options),
         "new_group": _new_group,
+        "get_process_group_ranks": lambda original, group: original(getattr(group, "gloo", group)),
         "destroy_process_group": _destroy_process_group,
         "all_reduce": _collective(_all_reduce),
         "broadcast": _collective(_broadcast),

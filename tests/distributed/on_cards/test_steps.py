@@ -93,3 +93,7 @@ def test_a_steady_step_does_not_wait_for_the_card(job, me, card, how):
         for _ in range(4):
             step(params, x)
     assert counts.host_syncs == [] and model[2].calls == 5
+
+
+def test_a_process_that_has_no_lane_keeps_its_rows_on_its_own_card(job, card):
+    assert local(torch.ones(2), job[:2])[fpar.distributed.process_index() % 2].device == card
