@@ -36,7 +36,7 @@ nav:
       - Train a model that does not fit: sharding.md
       - Save and resume: checkpoints.md
       - Compile a step: compile.md
-      - Split and join trees: trees.md
+      - Split and join pytrees: trees.md
       - Use Modules: modules.md
       - Module state: state.md
       - Use torch.func: torch-func.md
