@@ -83,7 +83,9 @@ def _folder(path: object, caller: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{caller}: path comes first, and must name a folder, not {path!r:.60}.")
     if not os.fspath(path):
-        raise ValueError(f"{caller}: path is empty. Name a folder.")
+        raise ValueError(f"{caller}: path is empty. Pass the path of a folder.")
     if "://" in os.fspath(path):  # Otherwise "s3://bucket" would be a local folder named "s3:".
-        raise ValueError(f"{caller}: {path} is a URL. Name a folder on a mounted file system.")
+        raise ValueError(
+            f"{caller}: {path} is a URL. Pass the path of a folder on a mounted file system."
+        )
     return Path(path)

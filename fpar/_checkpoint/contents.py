@@ -141,7 +141,8 @@ class Contents:
             if entry is not None:
                 raise TypeError(
                     f"{self.caller}: {key_of(path)} is a {type(node).__name__} inside Shards. Keep "
-                    "only tensors and plain values there, and give one optimizer all the pieces."
+                    "only tensors and plain values in Shards. For an optimizer, create a single "
+                    "one for all the lanes' pieces."
                 )
             if type(node) is Shards:
                 return self._add_shards(node, path)
@@ -207,9 +208,9 @@ class Contents:
     def _block(self, tensor: Tensor, path: Path, entry: _Entry | None) -> Block:
         if tensor.is_meta or not can_alias(tensor):
             raise TypeError(
-                f"{self.caller}: {key_of(path)} is not a dense tensor with values. Convert a "
-                "sparse, quantized or distributed one, and leave out a Module whose weights have "
-                "been released."
+                f"{self.caller}: {key_of(path)} is not a dense tensor with values. If it is "
+                "sparse, quantized or distributed, convert it to a plain tensor. If it belongs to "
+                "a Module whose weights have been released, leave that Module out."
             )
         shape, origin = tuple(tensor.shape), (0,) * tensor.ndim
         if entry is None:
@@ -219,7 +220,8 @@ class Contents:
             if leaf is not None and leaf.axes:
                 raise ValueError(
                     f"{self.caller}: {key_of(path)} no longer has the shapes of the pieces that "
-                    "its layout describes, so the whole tensor is not known. Gather it with dim=."
+                    "its layout describes, so fpar cannot tell how they form the whole tensor. "
+                    "Join them first with fpar.gather, and pass dim."
                 )
             axes, has_layout = entry.axes or (), entry.axes is not None
         else:

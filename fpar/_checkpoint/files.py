@@ -195,7 +195,8 @@ class Stored:
                 )
             if (size := file.stat().st_size) < end:
                 raise ValueError(
-                    f"load: {file} is cut short: it has {size:,} of {end:,} bytes. Copy it again."
+                    f"load: {file} is cut short: it has {size:,} of {end:,} bytes. Copy the file "
+                    "again."
                 )
 
     def read(

@@ -150,7 +150,8 @@ def _match(contents: Contents, stored: files.Stored) -> dict[Path, list[str]]:
         if (theirs := (entry.properties.dtype, tuple(entry.size))) != ours:
             raise ValueError(
                 f"load: {key_of(path)} is {ours[0]} of shape {ours[1]}, but in {stored.folder} it "
-                f"is {theirs[0]} of shape {theirs[1]}. Load it into a tensor like the saved one."
+                f"is {theirs[0]} of shape {theirs[1]}. Load it into a tensor with the saved dtype "
+                "and shape."
             )
     keys = {}
     for path in contents.values:
@@ -179,7 +180,8 @@ def _check_targets(contents: Contents, staged: dict[MetadataIndex, Tensor]) -> N
             if first != index and checksum(staged[first], CPU) != checksum(staged[index], CPU):
                 raise ValueError(
                     f"load: {first.fqn} and {index.fqn} are one tensor here, but have different "
-                    "values in the checkpoint. Tie tensors only as they were when it was saved."
+                    "values in the checkpoint. Tie only the tensors that were tied when the "
+                    "checkpoint was saved."
                 )
 
 
@@ -210,8 +212,9 @@ def _check_nothing_is_left(
     if unused := set(left).intersection(*job.share(left)):
         raise ValueError(
             f"load: the checkpoint at {stored.folder} has {min(unused)}, but the tree has no such "
-            "leaf. Pass a tree like the one that was saved. Only whole entries at its top, such as "
-            "an optimizer, may be left out."
+            "leaf. Pass a tree like the one that was saved. You may leave out a whole top-level "
+            "entry, such as an optimizer, but not a part of an entry. A single tensor may not be "
+            "left out, even at the top level."
         )
 
 

@@ -87,8 +87,9 @@ class OptimizerState:
     def _check_is_whole(self, name: str, key: str, has_elements: object) -> None:
         if has_elements and any(block.is_piece for _, block in self._pieces[name]):
             raise ValueError(
-                f"{self._where} has the state {key!r} for {name}, which is in pieces, but that "
-                "state does not have the parameter's shape. Such an optimizer needs whole tensors."
+                f"{self._where} has the state {key!r} for {name}, which is split over the lanes, "
+                "but that state does not have the parameter's shape. Such an optimizer needs "
+                "whole tensors, so do not shard its parameters."
             )
 
     def new_tensor(self, path: Path, shape: torch.Size, dtype: torch.dtype) -> Blocks | None:
@@ -107,7 +108,8 @@ class OptimizerState:
         if stored["type"] != self._type:
             raise ValueError(
                 f"{self._where} is of type {self._type}, but the saved one was of type "
-                f"{stored['type']}. Build it as it was, or leave it out to start afresh."
+                f"{stored['type']}. Use the same type, or leave the optimizer out of the tree to "
+                "start with new optimizer state."
             )
         theirs = [group["params"] for group in stored["param_groups"]]
         if len(theirs) != len(self._names):

@@ -143,15 +143,15 @@ def _check_copies(job: Job, contents: Contents) -> None:
             if not has_layout:
                 raise ValueError(
                     f"save: the lanes have different values for {key}, and no layout says how they "
-                    "make up one tensor. Restore it with fpar.Shards(values, devices, like=old), "
-                    "or gather them."
+                    "make up one tensor. Restore the layout with fpar.Shards(values, devices, "
+                    "like=old), or gather the values first."
                 )
             drifted.append(key)
     if drifted:
         warn(
             f"save: the lanes' copies of {drifted[0]} differ, and only the first is saved. If they "
-            "are pieces, pass the Shards or the optimizer itself, not its leaves or state_dict(). "
-            'To keep a value for each lane, save fpar.gather(shards, dim="stack").'
+            "are pieces of one tensor, pass the Shards or the optimizer itself, not its leaves or "
+            'state_dict(). To keep a value for each lane, save fpar.gather(shards, dim="stack").'
         )
 
 

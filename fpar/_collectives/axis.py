@@ -81,14 +81,14 @@ def running_lane(caller: str) -> Lane:
     lane = current_lane()
     if lane is None and backward_id() >= 0:
         raise RuntimeError(
-            f"{caller}: called outside a map, from a backward that runs after the map has "
-            "returned, so there are no lanes to meet. Use fpar.grad_and_value, which runs backward "
-            "inside the lanes."
+            f"{caller}: called outside a map, in a backward pass that runs after the lanes have "
+            "finished. Use fpar.grad_and_value, which runs backward inside the lanes."
         )
     if lane is None:
         raise RuntimeError(
-            f"{caller}: called outside a map. It works only in a function that spmd, pmap, "
-            "data_parallel, grad_and_value or parallel_apply is running, in the lane's own thread."
+            f"{caller}: called outside a map. Call it inside a function that you pass to spmd, "
+            "pmap, data_parallel, grad_and_value or parallel_apply, and not from a thread that "
+            "this function starts."
         )
     return lane
 
@@ -125,9 +125,10 @@ def _check_batch_axes(caller: str, lane: Lane) -> None:
     split = {axis for axes, _ in all_cuts(call.arguments, call.partition) for axis in axes}
     if split and 0 not in split and None not in layouts:
         raise ValueError(
-            f"{caller}: in this map the batch is along the first axis, {call.grid.describe((0,))}, "
-            f"but the arguments are split only along {call.grid.describe(tuple(sorted(split)))}. "
-            "Put the batch's axis first in the mesh, or use data_parallel."
+            f"{caller}: this call takes the batch to be along the mesh's first axis, "
+            f"{call.grid.describe((0,))}, but the arguments are split only along "
+            f"{call.grid.describe(tuple(sorted(split)))}. Put the batch's axis first in the mesh, "
+            "or use data_parallel."
         )
 
 
@@ -140,10 +141,12 @@ def _names(caller: str, lane: Lane, axis_name: Hashable) -> tuple[Hashable, ...]
     for i, name in enumerate(names):
         if name is None or name not in known:
             named = tuple(dict.fromkeys(name for name in known if name is not None))
-            remedy = "The running map's axis has no name, so leave axis_name out."
+            remedy = "The axis of the current call has no name, so leave axis_name out."
             if named:
-                remedy = f"Use one of the running maps' axes: {', '.join(map(repr, named))}."
-            raise ValueError(f"{caller}: axis_name is {name!r:.60}, which is no axis. {remedy}")
+                remedy = f"Use one of these axes: {', '.join(map(repr, named))}."
+            raise ValueError(
+                f"{caller}: axis_name is {name!r:.60}, which is not the name of an axis. {remedy}"
+            )
         if name in names[:i]:
             raise ValueError(f"{caller}: axis_name has the axis {name!r} twice. Name it once.")
     if not names:
@@ -180,7 +183,7 @@ def _own_axes(caller: str, lane: Lane, axes: Axes, collective: bool) -> Communic
     if collective and call.has_micro_batch and not set(axes).isdisjoint(call.partition.row_axes):
         where = f"over {call.grid.describe(axes)}" if call.grid.is_mesh else "here"
         raise RuntimeError(
-            f"{caller}: collectives cannot be used {where}: with micro_batch, a lane never has its "
-            "whole shard at once."
+            f"{caller}: collectives cannot be used {where}: with micro_batch, a lane has "
+            "only a part of its shard at a time. Leave micro_batch out, or remove the collective."
         )
     return lane.communicator_over(axes)

@@ -63,8 +63,8 @@ def devices(kind: str | None = None, count: int | None = None) -> Sequence[torch
         raise ValueError(f"devices: there is no device of kind {kind!r}. {_available()}")
     if count is not None and count > len(found):
         raise ValueError(
-            f"devices: count is {count}, but there are {len(found)} of kind {found[0].type!r}. "
-            "For several lanes on one card, repeat it in a list."
+            f"devices: count is {count}, but there are {len(found)} of kind {found[0].type!r}. To "
+            "run several lanes on one device, pass a list that repeats that device."
         )
     return found[:count]
 
@@ -102,7 +102,9 @@ def resolve_devices(entries: Any, caller: str) -> Sequence[torch.device]:
             )
         entries = list(islice(entries, MAX_LANES + 1))
     if not entries:
-        raise ValueError(f"{caller}: devices is empty. Pass at least one, or fpar.devices().")
+        raise ValueError(
+            f"{caller}: devices is empty. Pass fpar.devices(), or a list of at least one device."
+        )
     if len(entries) > MAX_LANES:
         raise ValueError(f"{caller}: devices has more than the limit of {MAX_LANES} lanes.")
     resolved = [CPU] * len(entries)

@@ -182,26 +182,28 @@ class TraceStats:
             or (is_significant and worst == overhead > self._computing)
         ):
             return "work too small to split", (
-                f"a lane computes for {duration(per_map(self._computing))} of a call that takes "
+                f"a lane computes for {duration(per_map(self._computing))} in a call that takes "
                 f"{duration(per_map(self.inside))}. Use a larger batch, or fewer lanes."
             )
         if self.maps and elapsed > 2 * self.inside:
             return "work outside the lanes", (
-                f"{1 - self.inside / elapsed:.0%} of the time passes between calls, as in loading "
-                "data, the optimizer, or a backward() after the map."
+                f"{1 - self.inside / elapsed:.0%} of the time passes between calls to fpar. It may "
+                "be spent in loading data, in the optimizer, or in a backward() after the call."
             )
         if not self.maps or (is_significant and worst == self._transfer):
             return "transfer", (
-                f"{fraction(self._transfer):.0%} of the calls' time goes on moving data. Keep it "
-                "resident as Shards, prefetch it, or do more work for each move."
+                f"{fraction(self._transfer):.0%} of the time in calls is spent moving data. Keep "
+                "the parameters on their devices as Shards, prefetch the batches, or do more work "
+                "in each call."
             )
         if is_significant and worst == self._imbalance:
             return self._explain_imbalance(fraction(worst))
-        evidence = f"the lanes compute for {fraction(self._computing):.0%} of the calls' time."
+        evidence = f"the lanes compute for {fraction(self._computing):.0%} of the time in calls."
         if self._off_core > 0.3 * self._computing:
             evidence += (
-                f" For {self._off_core / self._computing:.0%} of that they are off their cores: "
-                "asleep, or queuing for a core or for Python's lock, as many small ops do."
+                f" For {self._off_core / self._computing:.0%} of that time, their threads are not "
+                "running. They may be asleep, waiting for a core, or waiting for Python's global "
+                "interpreter lock between small ops."
             )
         return "computing", evidence
 
@@ -213,7 +215,10 @@ class TraceStats:
         if lanes > cores:
             cost = f"take turns on {cores} CPU{'s' * (cores > 1)}"
         else:
-            cost = "queue for Python's lock, and in training each holds its own gradients"
+            cost = (
+                "queue for Python's global interpreter lock, and in training each lane holds its "
+                "own copy of the gradients"
+            )
         return (
             f"{lanes} CPU lanes {cost}. Leave devices out of data_parallel and grad_and_value, or "
             f'pass fpar.devices("cpu", {enough}).'
@@ -244,15 +249,16 @@ class TraceStats:
     def _explain_imbalance(self, fraction: float) -> tuple[str, str]:
         if self.remote:
             return "imbalance or transfer", (
-                f"{fraction:.0%} of the calls' time goes on messages between processes. If the "
-                "others' traces show as much, it is the transfer; if not, this one waits for them."
+                f"{fraction:.0%} of the time in calls is spent on messages between processes. If "
+                "the other processes' traces show a similar share, the cause is transfer. "
+                "Otherwise, this process is waiting for slower ones."
             )
         busy = {lane: self.seconds[lane, "computing"] for lane in self.devices}
         slow, fast = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
         return "imbalance", (
-            f"{fraction:.0%} of the calls' time goes on waiting for the slowest lane. Lane {slow} "
-            f"computes for {duration(busy[slow])} and lane {fast} for {duration(busy[fast])}. "
-            "Even out their work, as with sizes."
+            f"{fraction:.0%} of the time in calls is spent waiting for the slowest lane. Lane "
+            f"{slow} computes for {duration(busy[slow])} and lane {fast} for "
+            f"{duration(busy[fast])}. Even out their work, for example with the sizes argument."
         )
 
 

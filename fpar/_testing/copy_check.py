@@ -45,9 +45,9 @@ def check_links(devices: Devices | None = None) -> None:
     broken = _between_processes(lanes) if isinstance(lanes, JobDevices) else _in_process(lanes)
     if broken:
         raise RuntimeError(
-            f"check_links: data was corrupted on its way from {', from '.join(broken)}. Results "
-            "that cross those links would be wrong with no error. Between cards, the usual cause "
-            "is an IOMMU or PCIe ACS setting that breaks peer-to-peer copies."
+            f"check_links: data was corrupted on its way from {', from '.join(broken)}. Any result "
+            "that is copied between those devices could be wrong, with no error. Between GPUs, "
+            "the usual cause is an IOMMU or PCIe ACS setting that breaks peer-to-peer copies."
         )
 
 

@@ -32,7 +32,7 @@ def verdict(*computing, moving=0.0, overhead=0.0, outside=0.0, off_core=0.0, **o
         (verdict(2, overhead=18, remote=True), "imbalance or transfer: 90% "),
         (verdict(2, moving=18, remote=True), "imbalance or transfer: 90% "),
         (verdict(20, 20, 20, outside=60), "outside the lanes: 75% "),
-        (verdict(20, 20, 20, off_core=12), "For 60% of that they are off their cores"),
+        (verdict(20, 20, 20, off_core=12), "For 60% of that time, their threads are not running"),
     ],
 )
 def test_verdict_names_the_limit(found, expected):
