@@ -139,3 +139,22 @@ def test_an_rnn_with_dropout(card, unshared_lanes, backward):
     expected = gradient(problem.loss(0.5))
     assert relative_error(gradient(problem.loss(0.5, use_reentrant=False)), expected) < 1e-9
     assert relative_error(gradient(problem.loss(0.5), seed=2), expected) > 0.01
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_after_the_call_leaves_the_shared_module_alone(card, devices, reentrant):
+    """Each card's backward has a thread of its own, so swapping the weights would be a race."""
+
+    class Watched(nn.Linear):
+        def forward(self, x):
+            assert is_intact()
+            return super().forward(x)
+
+    model = Watched(4, 3, bias=False).double().to(card)
+    is_intact = lambda table=model._parameters, own=model.weight: table["weight"] is own
+    w, x = randn(3, 4), randn(ROWS, 4)
+    layer = lambda w, x, p: functional_call(model, {"weight": w}, x).sin()
+    problem = Problem(layer, w.to(card), x.to(card))
+    loss = problem.loss(0.0, use_reentrant=reentrant)
+    actual = problem.gradient(loss, {"devices": devices}, "outside")
+    assert relative_error(actual, (x @ w.T).cos().T @ x) < 1e-9

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,10 @@ class _SaveDraws(CustomGraphPass):
         for node in graph.nodes:
             is_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             if is_draw and "recompute" in node.meta:
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                # An op with several results, such as fused dropout, is saved by its items.
+                items = [user for user in node.users if user.target is operator.getitem]
+                for saved in node, *items:
+                    saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
     def uuid(self) -> str:
         return _version()

@@ -15,6 +15,7 @@ from torch.nn.utils import stateless
 from fpar._torch.compiling import skip_own_frame
 from fpar._torch.here import here
 from fpar._torch.modules.call import call_on_replica
+from fpar._torch.random_seeds import current
 
 # torch's own function raises for these, and its error is the one that the user should see.
 _UNSUPPORTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, nn.DataParallel)
@@ -40,7 +41,10 @@ def _functional_call(
     strict: bool = False,
 ) -> Any:
     given = parameters_and_buffers
-    if here.lane is None or isinstance(module, _UNSUPPORTED):
+    # After the call, each card's backward thread recomputes its lanes' checkpoints at the same
+    # time. Like a lane, such a thread has generators of its own.
+    is_outside = here.lane is None and current.generators is None
+    if is_outside or isinstance(module, _UNSUPPORTED):
         return _original(module, given, args, kwargs, tie_weights=tie_weights, strict=strict)
     args = () if args is None else args if isinstance(args, tuple) else (args,)
     return call_on_replica(module, given, "forward", args, kwargs or {}, tie_weights, strict)
