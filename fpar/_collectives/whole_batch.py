@@ -29,27 +29,35 @@ _CALLER = "whole_batch"
 def whole_batch(
     *modules: nn.Module | type[nn.Module], in_dims: Any = 0, out_dims: Any = 0
 ) -> AbstractContextManager[Any]:
-    """A context in which these Modules get the whole batch in every lane, rather than a shard.
+    """Return a context manager in which these Modules get the whole batch in every lane.
+
+    A softmax over four rows gives each row a quarter, even though three lanes share the rows:
 
     >>> softmax, x = torch.nn.Softmax(dim=0), torch.zeros(4)
     >>> with fpar.whole_batch(softmax):
     ...     fpar.data_parallel(fpar.functional(softmax), {}, x, ["cpu"] * 3)
     tensor([0.2500, 0.2500, 0.2500, 0.2500])
 
-    Use it for a layer that mixes rows or keeps statistics of them, such as a codebook, an observer
-    or a metric. Each lane computes what one device would, ends with the same state, and keeps its
+    Use it for a layer that combines rows or keeps statistics of them, such as a codebook, a
+    quantization observer or a metric. When a lane calls the layer, fpar gathers the rows of all
+    lanes. Each lane then computes what one device would, ends with the same state, and keeps its
     own rows of the result. Random draws inside the layer are the same in every lane.
 
-    Enter it around the call of a map, or inside the mapped function. Each call of such a Module is
-    then a collective, which every lane must make. Outside a lane it changes nothing.
+    Enter the context either around a call such as `data_parallel`, or inside the function that it
+    runs. Each call of one of these Modules is then a collective, so every lane must make it.
+    Outside a lane, the Modules behave as usual.
 
     Args:
-        *modules: Modules, or classes of Module.
-        in_dims: The dimension that has the rows in each of the Module's arguments, or `None` for
-            one that is passed as it is. It may be a tuple with an entry for each positional
-            argument, or a dict by position and keyword, in which the rest are 0. 0-d tensors and
-            a Module's own parameters and buffers are always passed as they are.
-        out_dims: The same for the Module's result, of which it may be a prefix.
+        *modules: The Modules that need the whole batch. A subclass of `nn.Module` stands for all
+            of its instances.
+        in_dims: The dimension that has the rows in the Module's tensor arguments, or `None` to
+            pass an argument unchanged. A single value applies to all arguments. A tuple has one
+            entry for each positional argument. A dict has positions and keyword names as its keys,
+            and arguments that it leaves out use dimension 0. 0-d tensors and a Module's own
+            parameters and buffers are always passed unchanged.
+        out_dims: The dimension that has the rows in the Module's result, or `None` for a tensor
+            that has no rows and that every lane should get in full. It is a single value, or a
+            pytree prefix of the result.
     """
     if not modules:
         raise TypeError(f"{_CALLER}: pass the Modules, or classes of Module, that need all rows.")
