@@ -28,7 +28,7 @@ from fpar._partition.argument import Argument
 from fpar._partition.extents import with_other_axes
 from fpar._partition.join import Rules, keep
 from fpar._partition.join_mesh import join
-from fpar._partition.options import check_axes, check_dims, has_keep
+from fpar._partition.options import IN_RULES, OUT_RULES, check_axes, check_dims, has_keep
 from fpar._partition.partition import Role
 from fpar._partition.sizes import Sizes
 from fpar._partition.weights import check_weight, normalized_weights, weigh
@@ -37,9 +37,6 @@ from fpar._shards import Shards
 from fpar._spans import span
 from fpar._threads.backward import backward_in_lanes
 from fpar._torch.compiling import eager
-
-IN_WORDS = (None, "items")
-OUT_WORDS = (None, "items", "sum", "mean", "max", "min", "stack", "keep")
 
 
 @eager
@@ -180,8 +177,8 @@ def data_parallel(
         check_function(fn, caller)
         check_weight(weight, caller)
         check_compile(compile, caller)
-        rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad, stack_scalars=False)
-        dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
+        rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_RULES), pad, stack_scalars=False)
+        dims = check_dims(in_dims, caller, "in_dims", IN_RULES)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
 
     def run(choose: ChooseDevices | None) -> Any:
@@ -261,8 +258,8 @@ def spmd(
     check_compile(compile, caller)
     devices = _check_map(caller, fn, axis_name, devices)
     check_weight(weight, caller)
-    dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
-    rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), pad)
+    dims = check_dims(in_dims, caller, "in_dims", IN_RULES)
+    rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_RULES), pad)
     options = _common_options(rules, weight)
 
     @eager
@@ -318,8 +315,8 @@ def pmap(
     caller = "pmap"
     check_compile(compile, caller)
     devices = _check_map(caller, fn, axis_name, devices)
-    dims = check_dims(in_dims, caller, "in_dims", IN_WORDS)
-    rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_WORDS), new_dim=True)
+    dims = check_dims(in_dims, caller, "in_dims", IN_RULES)
+    rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_RULES), new_dim=True)
     options = _common_options(rules, None)
 
     @eager
@@ -328,7 +325,7 @@ def pmap(
             argument = Argument(args, caller, "args", dims, fields=True, squeeze=True)
             keywords = Argument(kwargs, caller, "kwargs") if kwargs else None
             arguments = [argument, keywords] if keywords else [argument]
-            lanes = devices or _one_each(arguments)
+            lanes = devices or _default_pmap_devices(arguments)
             backend = _open(caller, lanes, streams, arguments, options)
             call = Call(backend, arguments, argument, axis_name=axis_name, keywords=keywords)
             _check_one_entry_each(argument, call)
@@ -423,7 +420,7 @@ def _weights_in_mean(call: Call, rules: Rules, weights: list[float] | None) -> l
     return normalized_weights(with_other_axes(chosen, call.arguments, call.partition, rules.dims))
 
 
-def _one_each(arguments: list[Argument]) -> Sequence[torch.device] | None:
+def _default_pmap_devices(arguments: list[Argument]) -> Sequence[torch.device] | None:
     """A default device for each entry of pmap's mapped dimension."""
     rows = next((min(x.values()) for _, x in arguments[0].plan.extents.values()), None)
     if any(argument.plan.resident for argument in arguments) or not rows:

@@ -12,6 +12,7 @@ from torch import Tensor
 from fpar._backends import Preparing, open_backend
 from fpar._comm.backend import Backend
 from fpar._devices.discovery import CPU, DeviceLike, Devices, Streams, resolve_device
+from fpar._devices.grid import Grid
 from fpar._devices.streams import CPU_PLACE
 from fpar._devices.transfer import move
 from fpar._layout import Layout
@@ -20,7 +21,7 @@ from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
 from fpar._partition.join import Rules
 from fpar._partition.join_mesh import join
-from fpar._partition.options import check_axes, check_dims
+from fpar._partition.options import IN_RULES, check_axes, check_dims
 from fpar._partition.partition import Partition, Role
 from fpar._partition.sizes import Sizes, plan_partition
 from fpar._shards import Shards, entries, layout_of, make_shards
@@ -79,7 +80,7 @@ def scatter(
         streams: One `torch.Stream` for each device to copy on. By default fpar chooses the streams.
     """
     with Preparing("scatter", devices, tree):
-        dims = check_dims(dim, "scatter", "dim", (None, "items"))
+        dims = check_dims(dim, "scatter", "dim", IN_RULES)
         argument = Argument(tree, "scatter", "tree", dims, copy=True)
         backend = open_backend("scatter", devices, streams, [argument])
     with backend:
@@ -303,21 +304,16 @@ def _join_shards(
     non_blocking: bool,
     streams: Streams | None,
 ) -> Any:
-    devices = flat_devices(shards.devices) if rules.dims.option == "op" else shards.devices
+    """Join one `Shards` into one tree, for `gather` or for `reduce`."""
+    reduces = rules.dims.option == "op"
+    devices = flat_devices(shards.devices) if reduces else shards.devices
     with Preparing(caller, devices):
         grid, layout = grid_of(devices), None
-        if rules.dims.option == "op" and (own := layout_of(shards)) and own.storage_axes:
-            raise ValueError(
-                f"{caller}: {name} is from fpar.shard, so its entries are different parts of each "
-                "tensor. Join them with fpar.gather."
-            )
-        if rules.dims.value is _BY_LAYOUT:
-            layout = layout_of(shards)
-            layout = layout if layout and (grid.is_mesh or layout.storage_axes) else None
-            dims = (
-                layout.rules(entries(shards), grid, partial(_refuse_unknown, name)) if layout else 0
-            )
-            rules = Rules(Prefix("dim", dims, has_dims=layout is not None), rules.pad)
+        if reduces:
+            _check_reducible(shards, name)
+        elif rules.dims.value is _BY_LAYOUT:
+            layout, dims = _default_dims(shards, grid, name)
+            rules = Rules(dims, rules.pad)
         check_axes(rules.dims, grid, caller)
         options = {rules.dims.option: rules.dims.value, "pad": rules.pad}
         backend = open_backend(caller, devices, streams, (), options)
@@ -326,15 +322,32 @@ def _join_shards(
         # The CPU cannot join tensors that it has not waited for, so they are joined first.
         downloads = non_blocking and target is CPU
         device = backend.output_device if downloads else target or backend.output_device
-        if layout and layout.storage_axes:  # The pieces of a block are joined before the blocks.
-            order = (*grid.others(stored := tuple(layout.storage_axes)), *stored)
-            tree = _with_scalars(
-                join(backend, grid, trees, name, rules, device, None, order), layout
-            )
+        if layout and layout.storage_axes:
+            stored = tuple(layout.storage_axes)
+            order = (*grid.others(stored), *stored)  # Each block's pieces are joined first.
+            tree = join(backend, grid, trees, name, rules, device, None, order)
+            tree = _with_scalars(tree, layout)
         else:
             tree = join(backend, grid, trees, name, rules, device)
         download = lambda tensors: move(tensors, CPU_PLACE, non_blocking=True)
         return map_together(download, tree, caller) if downloads else tree
+
+
+def _check_reducible(shards: Shards[Any], name: str) -> None:
+    if (layout := layout_of(shards)) and layout.storage_axes:
+        raise ValueError(
+            f"reduce: {name} is from fpar.shard, so its entries are different parts of each "
+            "tensor. Join them with fpar.gather."
+        )
+
+
+def _default_dims(shards: Shards[Any], grid: Grid, name: str) -> tuple[Layout | None, Prefix]:
+    """Return the layout that `gather` follows if it gets no `dim`, and the rules for joining."""
+    layout = layout_of(shards)
+    if not (layout and (grid.is_mesh or layout.storage_axes)):
+        return None, Prefix("dim", 0)
+    dims = layout.rules(entries(shards), grid, partial(_refuse_unknown, name))
+    return layout, Prefix("dim", dims, has_dims=True)
 
 
 def _with_scalars(tree: Any, layout: Layout) -> Any:

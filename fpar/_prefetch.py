@@ -15,7 +15,7 @@ from fpar._devices.discovery import Devices
 from fpar._mesh import local_lanes, resolve_mesh
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
-from fpar._partition.options import check_dims
+from fpar._partition.options import IN_RULES, check_dims
 from fpar._partition.partition import Role
 from fpar._partition.sizes import Sizes, plan_partition
 from fpar._shards import Shards, make_shards
@@ -77,7 +77,7 @@ def prefetch(
         error = ValueError if is_integer(depth) else TypeError
         raise error(f"{_CALLER}: depth is {depth!r:.60}. Use a positive int.")
     lanes = resolve_mesh(devices, _CALLER)
-    dims = check_dims(dim, _CALLER, "dim", (None, "items"))
+    dims = check_dims(dim, _CALLER, "dim", IN_RULES)
     kind = _SizedBatches if isinstance(batches, Sized) else _Batches
     return kind(batches, depth, lambda batch: _send(batch, lanes, dims, sizes))
 

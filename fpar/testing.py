@@ -12,11 +12,11 @@ from torch import Tensor
 
 from fpar._backends import open_backend
 from fpar._devices.discovery import Devices
-from fpar._maps import IN_WORDS, OUT_WORDS, check_function, data_parallel
+from fpar._maps import check_function, data_parallel
 from fpar._mesh import flat_devices, grid_of
 from fpar._moves import gather
 from fpar._partition.argument import Argument
-from fpar._partition.options import check_dims
+from fpar._partition.options import IN_RULES, OUT_RULES, check_dims
 from fpar._partition.partition import Role
 from fpar._partition.resident import batch_dims
 from fpar._partition.sizes import plan_partition
@@ -131,7 +131,7 @@ def _check_options(fn: object, rtol: Any, atol: Any, options: dict[str, Any]) ->
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"{CALLER}: there is no option {unknown[0]!r}. Use {', '.join(known)}.")
     check_weight(options.get("weight"), CALLER)
-    check_dims(options.get("out_dims", 0), CALLER, "out_dims", OUT_WORDS)
+    check_dims(options.get("out_dims", 0), CALLER, "out_dims", OUT_RULES)
     for name, value in ("rtol", rtol), ("atol", atol):
         if value is not None and not (is_number(value) and value >= 0):
             error = ValueError if is_number(value) else TypeError
@@ -146,7 +146,7 @@ def _plan_trial(
     options: dict[str, Any],
 ) -> Trial:
     """Gather any `Shards` among the arguments, and choose the lanes and the sizes to test with."""
-    dims = check_dims(options.get("in_dims", 0), CALLER, "in_dims", IN_WORDS)
+    dims = check_dims(options.get("in_dims", 0), CALLER, "in_dims", IN_RULES)
     shared, batch = Argument(params, CALLER, "params"), Argument(inputs, CALLER, "inputs", dims)
     backend = open_backend(CALLER, devices, None, [shared, batch])
     pieces: dict[str, Piece] = {}

@@ -49,10 +49,10 @@ def sync_batch_norm() -> AbstractContextManager[Any]:
     applies to the `BatchNorm` layers, `F.batch_norm` and `torch.batch_norm`, but not to
     TorchScript or `torch.native_batch_norm`. It has no effect on code that runs outside a lane.
     """
-    return _Synchronised()
+    return _SyncBatchNormMode()
 
 
-class _Synchronised(TorchFunctionMode):
+class _SyncBatchNormMode(TorchFunctionMode):
     """The context is the mode itself: the compiler drops a mode that any other context enters."""
 
     def __init__(self) -> None:

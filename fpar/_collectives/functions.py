@@ -20,9 +20,10 @@ from fpar._comm.signature import Signature
 from fpar._devices.grid import Grid, with_axes
 from fpar._devices.streams import current, synchronize
 from fpar._devices.zeros import zeros_with_no_gradient, zeros_with_zero_gradient
+from fpar._partition.sizes import as_sizes
 from fpar._partition.weights import as_weight, normalized_weights
 from fpar._trees import rows
-from fpar._trees.leaves import is_array, is_integer
+from fpar._trees.leaves import is_integer
 from fpar._trees.reductions import check_op, combine, mean_from_sum, summable, widened
 
 
@@ -244,7 +245,7 @@ def all_to_all(
     operands = Operands("all_to_all", tree, axis_name, options, plain="convert")
     operands.check_dim("split_dim", split_dim, one_each=not tiled, uneven=has_sizes)
     operands.check_dim("concat_dim", concat_dim, uneven=tiled)
-    counts = _check_counts(operands, sizes, split_dim) if has_sizes else None
+    counts = _check_sizes(operands, sizes, split_dim) if has_sizes else None
     everyone = range(operands.communicator.size)
     columns = _divide(operands.tensors, split_dim, tiled, operands.communicator.grid, counts)
     arrived = list(zip(*operands.all_to_all(columns, everyone, everyone)))
@@ -384,12 +385,10 @@ def _send(operands: Operands, to: Sequence[int], senders: Sequence[int]) -> list
     return operands.all_to_all([operands.tensors] * len(to), to, senders)
 
 
-def _check_counts(operands: Operands, sizes: Any, dim: int) -> list[int]:
+def _check_sizes(operands: Operands, sizes: Any, dim: int) -> list[int]:
     """The user's `sizes` as a list, after checking that they divide every tensor along `dim`."""
     count = operands.communicator.size
-    sizes = sizes.tolist() if isinstance(sizes, Tensor) or is_array(sizes) else sizes
-    if not isinstance(sizes, Sequence) or not all(map(is_integer, sizes[: count + 1])):
-        raise TypeError(f"all_to_all: sizes must be one int for each lane, not {sizes!r:.80}.")
+    sizes = as_sizes(sizes, count, "all_to_all", "lane")
     if len(sizes) != count or min(sizes) < 0:
         raise ValueError(
             f"{operands.signature.action}: sizes is {sizes!r:.80}, but there are {count} lanes. "

@@ -15,11 +15,10 @@ from fpar._comm.signature import Signature
 from fpar._devices.grid import with_axes
 from fpar._torch.linear import Columns
 from fpar._trees.leaves import holds_tensors, is_array, is_integer, is_number
-from fpar._trees.plans import PlanCache
+from fpar._trees.plans import NO_PREFIX, PlanCache
 from fpar._trees.structure import Prefix, Structure, flatten
 
 Plain = Literal["reduce", "convert", "carry"]
-_NO_PREFIX = Prefix("", None)
 
 
 @dataclasses.dataclass
@@ -96,7 +95,7 @@ class Operands:
         self.lane = lane = running_lane(caller)
         self.communicator = find_communicator(caller, lane, axis_name)
         self._leaves, self._plan = leaves, plan = _plans.get(
-            tree, _NO_PREFIX, caller, plain, lane.device
+            tree, NO_PREFIX, caller, plain, lane.device
         )
         self.tensors: list[Tensor] = list(map(leaves.__getitem__, plan.tensors))
         described = plan.described

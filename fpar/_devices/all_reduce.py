@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fpar._devices import streams
 from fpar._devices.exchange import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, Buffer, Exchange
-from fpar._devices.packing import buckets_by_dtype, can_pack, flatten, unflatten
+from fpar._devices.packing import buckets_by_dtype, can_pack, from_flat_buffer, to_flat_buffer
 from fpar._devices.stream_gradients import link_across
 from fpar._devices.streams import Place
 from fpar._devices.transfer import broadcast, reduce
@@ -78,13 +78,13 @@ class _SpreadSum(LocalLinear):
             specs = [TensorSpec.like(first[i]) for i in positions]
             terms, sums = [], []
             for column, place in zip(columns, self.places):
-                flat = flatten([column[i] for i in positions], specs, place.device)
+                flat = to_flat_buffer([column[i] for i in positions], specs, place.device)
                 total = torch.empty_like(flat)
                 terms.append(Buffer.now(flat, place))
                 sums.append(terms[-1]._replace(flat=total))
             Exchange(terms, sums).finish()
             for output, buffer in zip(outputs, sums):
-                for i, tensor in zip(positions, unflatten(buffer.flat, specs)):
+                for i, tensor in zip(positions, from_flat_buffer(buffer.flat, specs)):
                     # Each result has memory of its own, whether or not it was packed.
                     output[i] = tensor if len(positions) == 1 else tensor.clone()
         return outputs

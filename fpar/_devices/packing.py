@@ -71,7 +71,7 @@ class FlatLayout:
         return flat
 
 
-def flatten(
+def to_flat_buffer(
     tensors: Sequence[Tensor | None],
     specs: Sequence[TensorSpec],
     device: torch.device,
@@ -92,8 +92,8 @@ def flatten(
     return _layout_for_sum(specs).pack(tensors, device)
 
 
-def unflatten(flat: Tensor, specs: Sequence[TensorSpec]) -> list[Tensor]:
-    """Undo `flatten`. The tensors use the vector's memory, but each counts its own versions."""
+def from_flat_buffer(flat: Tensor, specs: Sequence[TensorSpec]) -> list[Tensor]:
+    """Undo `to_flat_buffer`. The tensors share its memory, but each counts its own versions."""
     return [view.data for view in _layout_for_sum(specs).views(flat)]
 
 

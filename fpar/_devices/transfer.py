@@ -43,7 +43,6 @@ def broadcast(
     *,
     copy: bool = False,
     guard: bool = False,
-    non_blocking: bool = False,
 ) -> Columns:
     """The tensors in each of the targets.
 
@@ -52,7 +51,7 @@ def broadcast(
         copy: Copy them even to the device that they are on.
         guard: Make backward raise if a tensor has since been changed in place.
     """
-    return _send(_Broadcast, tensors, targets, source, copy, guard, non_blocking)
+    return _send(_Broadcast, tensors, targets, source, copy, guard, non_blocking=False)
 
 
 def move(

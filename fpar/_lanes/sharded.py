@@ -26,10 +26,9 @@ from fpar._partition.argument import Argument
 from fpar._torch.context import without_modes
 from fpar._torch.graph import backward_id
 from fpar._torch.lazy import LazyTensor, Source, lazy_tensor, materialized, source_of
-from fpar._trees.plans import PlanCache
+from fpar._trees.plans import NO_PREFIX, PlanCache
 from fpar._trees.structure import Prefix, Structure, flatten
 
-_NO_PREFIX = Prefix("", None)
 _MAX_BUCKET_BYTES = 1 << 25
 
 
@@ -44,7 +43,7 @@ def plan_entry(
     entry: Any, caller: str, name: str, layout: Layout, grid: Grid, lane: int
 ) -> tuple[list[Any], EntryPlan]:
     """Check a lane's entry of Shards from `fpar.shard`, and return its leaves and its plan."""
-    return _entry_plans.get(entry, _NO_PREFIX, caller, name, layout, grid, lane)
+    return _entry_plans.get(entry, NO_PREFIX, caller, name, layout, grid, lane)
 
 
 def _plan_entry(

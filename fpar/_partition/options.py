@@ -9,6 +9,10 @@ from fpar._devices.grid import Grid
 from fpar._trees.dims import Dims, along, axis_names, by_axis, first_rule
 from fpar._trees.structure import Prefix, flatten
 
+# The rules other than an int that split an input, and that join the output of a function.
+IN_RULES = (None, "items")
+OUT_RULES = (None, "items", "sum", "mean", "max", "min", "stack", "keep")
+
 
 def check_dims(dims: Any, caller: str, option: str, words: Sequence[str | None]) -> Prefix:
     """The option as a `Prefix`, after checking that its rules are ints or among `words`."""

@@ -41,6 +41,20 @@ def plan_partition(
     return found or remember(plan, key, _with_sizes(argument, balanced, role, each, None))
 
 
+def as_sizes(sizes: Any, count: int, caller: str, receiver: str) -> Sequence[int]:
+    """Return the user's `sizes` as a sequence of ints, whose length the caller must still check.
+
+    Args:
+        count: The expected length. A longer sequence is not read to its end, as it may be huge.
+        receiver: What the error calls the owner of each size, such as "device".
+    """
+    if isinstance(sizes, Tensor) or is_array(sizes):
+        sizes = sizes.tolist()
+    if not isinstance(sizes, Sequence) or not all(map(is_integer, sizes[: count + 1])):
+        raise TypeError(f"{caller}: sizes must be one int for each {receiver}, not {sizes!r:.80}.")
+    return sizes
+
+
 def _with_sizes(
     argument: Argument, balanced: Partition, role: Role, each: _EachLane, sizes: Sizes | None
 ) -> Partition:
@@ -128,10 +142,7 @@ def _combine(argument: Argument, grid: Grid, role: Role, blocks: _Blocks, held: 
 def _check_sizes(sizes: Any, total: int, grid: Grid, axes: Axes, caller: str) -> tuple[int, ...]:
     """Check sizes for the blocks along `axes`, or along only the first of those."""
     count = grid.size(axes)
-    if isinstance(sizes, Tensor) or is_array(sizes):
-        sizes = sizes.tolist()
-    if not isinstance(sizes, Sequence) or not all(map(is_integer, sizes[: count + 1])):
-        raise TypeError(f"{caller}: sizes must be one int for each device, not {sizes!r:.80}.")
+    sizes = as_sizes(sizes, count, caller, "device")
     if len(sizes) not in (count, grid.sizes[axes[0]]):
         lanes = f"lanes along {grid.describe(axes)}" if grid.is_mesh else "devices"
         raise ValueError(

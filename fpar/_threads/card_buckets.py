@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fpar._devices import streams
 from fpar._devices.exchange import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, Buffer, Exchange
-from fpar._devices.packing import can_pack, flatten, unflatten
+from fpar._devices.packing import can_pack, from_flat_buffer, to_flat_buffer
 from fpar._devices.streams import Place
 from fpar._torch.memory import are_writable
 from fpar._trees.specs import TensorSpec
@@ -89,7 +89,8 @@ class CardBuckets:
             bucket.exchange.finish()
             specs = list(bucket.specs.values())
             for lane in bucket.receivers:
-                for i, total in zip(bucket.specs, unflatten(bucket.buffers[lane].flat, specs)):
+                totals = from_flat_buffer(bucket.buffers[lane].flat, specs)
+                for i, total in zip(bucket.specs, totals):
                     sums[i][lane] = total
         self._bucket_of, self._filling = {}, {}
         return sums
@@ -131,7 +132,7 @@ class CardBuckets:
         grads = [own.pop(i, None) for i in bucket.specs]
         with streams.on(place):
             copy = len(grads) == 1 and not are_writable(grads)
-            flat = flatten(grads, list(bucket.specs.values()), place.device, copy=copy)
+            flat = to_flat_buffer(grads, list(bucket.specs.values()), place.device, copy=copy)
         buffer = Buffer.now(flat, place)
         with self._lock:
             bucket.buffers[lane] = buffer

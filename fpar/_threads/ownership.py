@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fpar._torch.graph import node_of
 
-_CALLER = -1
+_OWNED_BY_CALLER = -1
 
 
 class GraphOwners:
@@ -27,7 +27,7 @@ class GraphOwners:
             node_of(tensor) for tensor in arguments if tensor.requires_grad
         ]
         for node in self._arguments:
-            node.metadata[self._key] = _CALLER
+            node.metadata[self._key] = _OWNED_BY_CALLER
 
     def is_the_callers(self, lane: int, tensors: Iterable[Tensor]) -> bool:
         """Whether the graph behind any of the lane's tensors is the caller's."""
@@ -42,6 +42,6 @@ class GraphOwners:
                     pending += unvisited
                     continue
                 own = all(other.metadata[key] == lane for other in behind)
-                node.metadata[key] = lane if own else _CALLER
+                node.metadata[key] = lane if own else _OWNED_BY_CALLER
             pending.pop()
         return any(node.metadata[key] != lane for node in roots)

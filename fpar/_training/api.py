@@ -11,10 +11,10 @@ import torch
 from fpar._devices.discovery import Devices, Streams
 from fpar._lanes.compiled import check_compile
 from fpar._lanes.default_lanes import on_default_lanes
-from fpar._maps import IN_WORDS, OUT_WORDS, check_function, named_after
+from fpar._maps import check_function, named_after
 from fpar._mesh import resolve_mesh
 from fpar._partition.join import Rules
-from fpar._partition.options import check_dims
+from fpar._partition.options import IN_RULES, OUT_RULES, check_dims
 from fpar._partition.sizes import Sizes
 from fpar._partition.weights import check_weight
 from fpar._spans import span
@@ -122,8 +122,8 @@ def grad_and_value(
         None if devices is None else resolve_mesh(devices, CALLER),
         bool(has_aux),
         reduction,
-        check_dims(in_dims, CALLER, "in_dims", IN_WORDS),
-        Rules(check_dims(aux_dims, CALLER, "aux_dims", OUT_WORDS), stack_scalars=False),
+        check_dims(in_dims, CALLER, "in_dims", IN_RULES),
+        Rules(check_dims(aux_dims, CALLER, "aux_dims", OUT_RULES), stack_scalars=False),
         sizes,
         weight,
         micro_batch,

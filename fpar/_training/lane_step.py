@@ -30,7 +30,7 @@ from fpar._trees.reductions import accumulable
 if TYPE_CHECKING:
     from fpar._torch.compiler.capture import Compiler
 
-_NOTHING = contextlib.nullcontext()
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class MicroBatch(NamedTuple):
@@ -94,7 +94,10 @@ class LaneStep:
             loss, aux = self._forward(lane, fn, leaves, i)
             set_grad_mode(False)
             take_gradients(leaves)  # Drop any that a `.backward()` inside `fn` has left.
-            with autocast_off(), lane.shards.sending_gradients(leaves) if lane.shards else _NOTHING:
+            with (
+                autocast_off(),
+                lane.shards.sending_gradients(leaves) if lane.shards else _NO_CONTEXT,
+            ):
                 if i < len(self.batches) - 1:
                     _accumulate(earlier, loss, batch.scale, leaves)
                 else:

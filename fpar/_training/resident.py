@@ -17,13 +17,12 @@ from fpar._shards import entries, layout_of
 from fpar._torch.transforms import depth, is_batched
 from fpar._training.loss import CALLER, check_differentiable
 from fpar._trees.mapping import tree_leaves
-from fpar._trees.plans import PlanCache
+from fpar._trees.plans import NO_PREFIX, PlanCache
 from fpar._trees.structure import Prefix, Structure, flatten
 
 # The path of each piece and the axes that split it. A path that ends in "[" stands for all the
 # items of a scattered list, which may differ in structure from lane to lane.
 Pieces = frozenset[tuple[str, Axes]]
-_NO_PREFIX = Prefix("", None)
 
 
 class PieceGroup(NamedTuple):
@@ -57,7 +56,7 @@ def find_pieces(params: Argument) -> Pieces:
     for position, shards in params.shards():
         if (layout := layout_of(shards)) and layout.is_divided:
             options = params.plan.resident[position], grid_of(shards.devices), depth() > 0
-            found |= _pieces.get(entries(shards), _NO_PREFIX, layout, *options)[1]
+            found |= _pieces.get(entries(shards), NO_PREFIX, layout, *options)[1]
     return found
 
 
@@ -67,7 +66,7 @@ def open_entries(
     """Check each lane's entries of the Shards, and return their leaves and their plan, by lane."""
     resident = delivery.argument.plan.resident
     trees = {lane: list(map(own.__getitem__, resident)) for lane, own in delivery.leaves.items()}
-    leaves, plans = _plans.get(trees, _NO_PREFIX, tuple(resident.values()), pieces)
+    leaves, plans = _plans.get(trees, NO_PREFIX, tuple(resident.values()), pieces)
     remaining = iter(leaves)
     return {lane: list(islice(remaining, plan.leaves)) for lane, plan in plans.items()}, plans
 

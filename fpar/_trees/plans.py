@@ -19,6 +19,7 @@ from fpar._trees.mapping import only_tensors
 from fpar._trees.structure import Prefix
 
 Plan = TypeVar("Plan")
+NO_PREFIX = Prefix("", None)  # For a plan that depends on no option such as `in_dims`.
 
 _MAX_PLANS = 256
 _MAX_DEPTH = 8  # A deeper tree gets no key, which also keeps a cycle from being followed for ever.

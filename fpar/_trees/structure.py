@@ -101,7 +101,7 @@ class _Walk:
         opened = None if stop else open_container(node)
         if opened is None:
             if not (stop or node is None or is_single(value)):
-                raise self.misfit(value, f"a single {type(node).__name__}")
+                raise self.prefix_error(value, f"a single {type(node).__name__}")
             self.leaves.append(node)
             self.values.append(value if stop or is_single(value) else None)
             return None
@@ -134,7 +134,7 @@ class _Walk:
             elif set(outer.keys) <= set(container.keys):
                 named = dict(zip(outer.keys, values))
                 return [named.get(key, self.prefix.default) for key in container.keys]
-        raise self.misfit(value, describe(container))
+        raise self.prefix_error(value, describe(container))
 
     def check_depth(self, node: Any) -> None:
         if id(node) in self.trail:
@@ -151,7 +151,7 @@ class _Walk:
     def path(self) -> str:
         return self.name + "".join(container.label(i) for container, i in self.trail.values())
 
-    def misfit(self, value: Any, found: str) -> ValueError:
+    def prefix_error(self, value: Any, found: str) -> ValueError:
         assert self.prefix is not None
         option = self.prefix.option
         return ValueError(
