@@ -138,8 +138,8 @@ def _tensors_in(path: str, leaf: Any) -> Iterator[tuple[str, Tensor]]:
     """Yield the leaf if it is a tensor, or else the tensors among its items, with their paths."""
     if isinstance(leaf, Tensor):
         yield path, leaf
-    elif is_sequence(leaf) or (is_array(leaf) and leaf.dtype.hasobject):
-        for i, item in enumerate(leaf) if is_sequence(leaf) else enumerate(leaf.flat):
+    elif is_sequence(leaf):
+        for i, item in enumerate(leaf):
             if isinstance(item, Tensor) or is_sequence(item):
                 yield from _tensors_in(f"{path}[{i}]", item)
 

@@ -48,14 +48,34 @@ def lose_process_2():
     print("logged:", *(record.getMessage() for record in log.buffer))
 
 
-def test_a_death_inside_a_transfer_releases_the_card_of_every_other_process():
-    # `launch` would stop the others itself.
-    script = f"import {__name__} as test; test.nccl.on_a_card(test.lose_process_2)"
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "3"}
+@contextlib.contextmanager
+def processes(script, count):
+    """A job in which, unlike one from `launch`, nothing stops the others when a process dies."""
+    command = [sys.executable, "-c", f"from {__name__} import *\n{script}"]
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
     with contextlib.ExitStack() as stack:
-        start = lambda rank: running([sys.executable, "-c", script], RANK=rank, **env)
-        for survivor in [stack.enter_context(start(rank)) for rank in "012"][:2]:
+        yield [stack.enter_context(running(command, RANK=str(i), **env)) for i in range(count)]
+
+
+def test_a_death_inside_a_transfer_releases_the_card_of_every_other_process():
+    with processes("nccl.on_a_card(lose_process_2)", 3) as job:
+        for survivor in job[:2]:
             assert re.search("logged: .*process 2 died.*will be wrong", output_of(survivor))
+
+
+NO_SHUTDOWN = """
+nccl.backend.install()
+(stand_in := nccl.installed()).__enter__()
+fpar.distributed.init()
+for value in 0.0, float(fpar.distributed.process_index()):
+    fpar.scatter(torch.full((2,), value, device=nccl.own_card()))
+"""
+
+
+def test_a_mismatch_in_the_last_call_is_a_warning_at_exit():
+    with processes(NO_SHUTDOWN, 2) as job:
+        for process in job:
+            assert "UserWarning: shutdown: the processes passed different" in output_of(process)
 
 
 def test_each_process_may_see_only_its_own_card_but_two_may_not_share_one():
