@@ -18,7 +18,7 @@ from fpar._partition.options import has_keep, without_keep
 from fpar._partition.weights import normalized_weights
 from fpar._shards import Shards
 from fpar._trees.dims import by_axis, first_rule
-from fpar._trees.leaves import is_array, is_number, keep_subclass
+from fpar._trees.leaves import is_array, is_number, keep_subclass, number_as_tensor
 from fpar._trees.mapping import Tensors
 from fpar._trees.structure import Prefix, flatten
 
@@ -111,7 +111,7 @@ def _add_new_dims(found: _Leaves, rules: Rules, device: torch.device) -> list[An
 def _with_new_dims(leaf: Any, dims: set[int], device: torch.device, where: str) -> Any:
     """The leaf with a length of 1 at each of `dims`, so that concatenating along them stacks it."""
     if is_number(leaf):
-        leaf = torch.tensor(leaf, device=device)
+        leaf = number_as_tensor(leaf, device)
     if not (isinstance(leaf, Tensor) or is_array(leaf)):
         return leaf
     rank = leaf.ndim + len(dims)

@@ -37,6 +37,12 @@ def is_number(value: Any) -> bool:
     return numpy is not None and isinstance(value, (numpy.number, numpy.bool_))
 
 
+def number_as_tensor(number: Any, device: torch.device) -> Tensor:
+    """Return `torch.tensor(number, device=device)`, without the copy that makes the host wait."""
+    on_cpu = torch.tensor(number, device="cpu")
+    return torch.full((), on_cpu.item(), dtype=on_cpu.dtype, device=device)
+
+
 def is_integer(value: Any) -> bool:
     """Whether this is an integer of Python's or NumPy's. A bool does not count."""
     return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
