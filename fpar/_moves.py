@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -28,7 +28,7 @@ from fpar._shards import Shards, entries, layout_of, make_shards
 from fpar._spans import span
 from fpar._torch.compiling import eager
 from fpar._trees.leaves import holds_tensors, is_sequence, keep_subclass
-from fpar._trees.mapping import map_together, tree_leaves
+from fpar._trees.mapping import Tensors, map_together, tree_leaves
 from fpar._trees.reductions import check_op
 from fpar._trees.structure import Prefix, flatten
 
@@ -47,6 +47,7 @@ def scatter(
     *,
     dim: Any = 0,
     sizes: Sizes | None = None,
+    detach: bool = False,
     streams: Streams | None = None,
 ) -> Shards[Any]:
     """Split a batch by rows, and return `Shards` with one piece on each device.
@@ -64,6 +65,13 @@ def scatter(
     The pieces are copies, so changing one does not change the original. Gradients flow back
     through them, because the backward of `scatter` is `gather`.
 
+    To split parameters that you will train, scatter them once with `detach=True`, and give
+    `fpar.tree_leaves` of the result to the optimizer:
+
+    >>> weights = {"w": torch.ones(4, requires_grad=True), "frozen": torch.ones(4)}
+    >>> fpar.scatter(weights, ["cpu", "cpu"], detach=True)[0]
+    {'w': tensor([1., 1.], requires_grad=True), 'frozen': tensor([1., 1.])}
+
     Args:
         tree: A tensor or a pytree. The leaves that are split must have the same number of rows,
             except for those whose rule is a `Dims`.
@@ -77,6 +85,8 @@ def scatter(
             total number of rows. By default the rows are split as evenly as possible, and a piece
             is empty if there are too few. On a mesh, give one number for each position along the
             axes that split the rows.
+        detach: Whether to make the pieces new leaf tensors, which an optimizer accepts. A piece
+            then requires grad if its original does, but no gradient flows back to the original.
         streams: One `torch.Stream` for each device to copy on. By default fpar chooses the streams.
     """
     with Preparing("scatter", devices, tree):
@@ -85,7 +95,7 @@ def scatter(
         backend = open_backend("scatter", devices, streams, [argument])
     with backend:
         partition = plan_partition(argument, backend, backend.grid, Role.TREE, sizes)
-        return _distribute(argument, backend, partition, guard=False)
+        return _distribute(argument, backend, partition, guard=False, detach=detach)
 
 
 @eager
@@ -127,14 +137,7 @@ def replicate(
         _check_copyable(argument)
         backend = open_backend("replicate", devices, streams, [argument], from_first_process=True)
     with backend:
-        if not detach:
-            return _distribute(argument, backend)
-        originals = list(argument.leaves)
-        tensors = [originals[i] for i in argument.plan.copied]
-        detached = {id(tensor): keep_subclass(tensor.detach(), tensor) for tensor in tensors}
-        argument.leaves = [detached.get(id(leaf), leaf) for leaf in originals]
-        trainable = [i for i in argument.plan.copied if originals[i].requires_grad]
-        return _distribute(argument, backend, trainable=trainable)
+        return _distribute(argument, backend, detach=detach)
 
 
 @eager
@@ -235,16 +238,38 @@ def _distribute(
     partition: Partition | None = None,
     *,
     guard: bool = True,
-    trainable: Sequence[int] = (),
+    detach: bool = False,
 ) -> Shards[Any]:
-    """Deliver the argument as `Shards`. The leaves at the `trainable` positions require grad."""
+    """Deliver the argument as `Shards`. With `detach`, their tensors are new autograd leaves."""
+    trainable = _detach(argument) if detach else None
     with span("move", backend.caller):
         delivery = Delivery(argument, backend, partition, guard=guard)
-        for leaves in delivery.leaves.values():
-            for position in trainable:
-                leaves[position].requires_grad_()
+        if trainable:
+            for tensor in _made_from(trainable, delivery):
+                tensor.requires_grad_()
         trees = {lane: backend.from_lane(lane, tree) for lane, tree in delivery.trees.items()}
     return make_shards(trees, backend.devices, argument.layout(partition))
+
+
+def _detach(argument: Argument) -> set[int]:
+    """Detach the tensors to deliver, and return the new ids of those that required grad."""
+    plan, leaves = argument.plan, argument.leaves.copy()
+    positions = [*plan.split, *plan.copied, *plan.split_others]
+    found = Tensors([leaves[i] for i in positions], plan.structure.caller)
+    detached = {id(tensor): keep_subclass(tensor.detach(), tensor) for tensor in found.tensors}
+    for i, leaf in zip(positions, found.replace([detached[id(x)] for x in found.tensors])):
+        leaves[i] = leaf
+    argument.leaves = leaves
+    return {id(detached[id(tensor)]) for tensor in found.tensors if tensor.requires_grad}
+
+
+def _made_from(sources: Container[int], delivery: Delivery) -> Iterator[Tensor]:
+    """The lanes' copies and pieces of the tensors that have these ids."""
+    argument = delivery.argument
+    split = [i for i in argument.plan.split if id(argument.leaves[i]) in sources]
+    for lane, leaves in delivery.leaves.items():
+        yield from map(leaves.__getitem__, split)
+        yield from (tensor for tensor, source in delivery.given(lane) if id(source) in sources)
 
 
 def _join_all(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 
@@ -121,6 +121,19 @@ class Shards(Sequence[T]):
                 f"{list(self._values)}. Use fpar.gather to get all of them."
             )
         return self._values[lanes]
+
+    if not TYPE_CHECKING:  # A type checker would accept every attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            # This must read no attribute, because the slots may not have been set yet.
+            message = f"'Shards' object has no attribute '{name}'"
+            if name in ("items", "keys", "values"):
+                message += (
+                    f". Shards are indexed by lane, not by key. Use shards[0].{name}() for lane 0, "
+                    f"fpar.gather(shards).{name}() for the whole, or fpar.tree_leaves(shards) for "
+                    "an optimizer."
+                )
+            raise AttributeError(message)
 
     def __copy__(self) -> Shards[T]:
         return self

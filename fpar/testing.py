@@ -16,7 +16,7 @@ from fpar._maps import check_function, data_parallel
 from fpar._mesh import flat_devices, grid_of
 from fpar._moves import gather
 from fpar._partition.argument import Argument
-from fpar._partition.options import IN_RULES, OUT_RULES, check_dims
+from fpar._partition.options import IN_RULES, OUT_RULES, along_axis, check_dims
 from fpar._partition.partition import Role
 from fpar._partition.resident import batch_dims
 from fpar._partition.sizes import plan_partition
@@ -115,7 +115,7 @@ def _check(trial: Trial, rtol: float | None, atol: float | None) -> None:
     except Exception as error:
         raise AssertionError(
             f"{start} the call raises {type(error).__name__}: {error}\n"
-            f"Likely cause: {likely_cause(trial, unsplit, None)}"
+            f"Likely cause: {likely_cause(trial, unsplit, error)}"
         ) from error
     difference = first_difference(split, unsplit, rtol, atol)
     if difference := difference or state_difference(trial, split, unsplit, rtol, atol):
@@ -150,6 +150,7 @@ def _plan_trial(
     shared, batch = Argument(params, CALLER, "params"), Argument(inputs, CALLER, "inputs", dims)
     backend = open_backend(CALLER, devices, None, [shared, batch])
     pieces: dict[str, Piece] = {}
+    names_an_axis = dims.has_dims
     if shared.plan.resident:
         params = _gather_params(shared, pieces)
     if batch.plan.resident:
@@ -164,6 +165,9 @@ def _plan_trial(
     if may_add_lanes and len(lanes) < (3 if devices is None else 2):
         lanes = (tuple(lanes) * 3)[:3]
     partition = plan_partition(batch, backend, backend.grid, Role.INPUTS, sizes)
+    if dims.has_dims and not names_an_axis and partition.batch_axes == (0,):
+        # The `Dims` came from a layout, and would tell the call that the user chose this axis.
+        options = {**options, "in_dims": along_axis(dims, backend.grid, 0).value}
     axes, blocks = partition.blocks[0] if partition.blocks else ((0,), ())
     if sizes is None:
         count = backend.grid.size(axes) if backend.grid.is_mesh else len(lanes)

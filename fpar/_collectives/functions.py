@@ -76,6 +76,7 @@ def pmean(tree: Any, axis_name: Hashable = None, *, weight: float | Tensor | Non
     if weight is None:
         return _reduce(Operands("pmean", tree, axis_name), "mean")
     operands = Operands("pmean", tree, axis_name, "weight=...")
+    operands.note_sum(is_mean=True)
     rank, size = operands.communicator.rank, operands.communicator.size
     weights = operands.all_gather_object(as_weight(weight, "pmean", rank))
     shares = None if any(weights) else operands.lane.call.rows
@@ -168,6 +169,8 @@ def all_gather(tree: Any, axis_name: Hashable = None, *, dim: int = 0, tiled: bo
     options = f"dim={dim}, tiled={bool(tiled)}"
     operands = Operands("all_gather", tree, axis_name, options, plain="convert")
     operands.check_dim("dim", dim, extra=0 if tiled else 1, uneven=tiled)
+    if dim == 0:
+        operands.note_exchange(is_gather=True)
     return operands.result([_assemble(parts, dim, tiled) for parts in operands.all_gather()])
 
 
@@ -196,6 +199,7 @@ def psum_scatter(
     options = f"dim={dim}, tiled={bool(tiled)}"
     operands = Operands("psum_scatter", tree, axis_name, options, plain="convert")
     operands.check_dim("dim", dim, one_each=not tiled)
+    operands.note_sum()
     columns = _divide(map(summable, operands.tensors), dim, tiled, operands.communicator.grid)
     return operands.result(operands.reduce_scatter(columns))
 
@@ -243,6 +247,7 @@ def all_to_all(
     options = f"split_dim={split_dim}, concat_dim={concat_dim}, "
     options += "sizes=..." if has_sizes else f"tiled={tiled}"
     operands = Operands("all_to_all", tree, axis_name, options, plain="convert")
+    operands.note_exchange()
     operands.check_dim("split_dim", split_dim, one_each=not tiled, uneven=has_sizes)
     operands.check_dim("concat_dim", concat_dim, uneven=tiled)
     counts = _check_sizes(operands, sizes, split_dim) if has_sizes else None
@@ -356,8 +361,10 @@ def barrier(axis_name: Hashable = None) -> None:
 def _reduce(operands: Operands, op: str) -> Any:
     tensors, size = operands.tensors, operands.communicator.size
     if op == "sum":
+        operands.note_sum()
         return operands.result(operands.all_reduce(list(map(summable, tensors))), sum)
     if op == "mean":
+        operands.note_sum(is_mean=True)
         sums = operands.all_reduce(list(map(widened, tensors)))
         means = [mean_from_sum(total, size, like) for total, like in zip(sums, tensors)]
         return operands.result(means, lambda values: sum(values) / size)

@@ -10,11 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fpar._collectives.axis import find_communicator, running_lane
+from fpar._collectives.axis import BATCH_AXES, find_communicator, running_lane
 from fpar._comm.signature import Signature
 from fpar._devices.grid import with_axes
+from fpar._lanes.row_sums import note_exchange, note_sum
 from fpar._torch.linear import Columns
-from fpar._trees.leaves import holds_tensors, is_array, is_integer, is_number
+from fpar._trees.leaves import holds_tensors, is_array, is_integer, is_number, number_as_tensor
 from fpar._trees.plans import NO_PREFIX, PlanCache
 from fpar._trees.structure import Prefix, Structure, flatten
 
@@ -47,7 +48,7 @@ def _make_plan(
     plan = _Plan(structure, paths := list(structure.paths()))
     for i in sorted(range(len(paths)), key=paths.__getitem__):
         if plain == "convert" and is_number(leaves[i]):
-            leaves[i] = torch.tensor(leaves[i], device=device)
+            leaves[i] = number_as_tensor(leaves[i], device)
         if isinstance(leaf := leaves[i], Tensor):
             plan.tensors.append(i)
         elif is_array(leaf) or holds_tensors(leaf):
@@ -94,6 +95,7 @@ class Operands:
         self.caller = caller
         self.lane = lane = running_lane(caller)
         self.communicator = find_communicator(caller, lane, axis_name)
+        self._over_mesh_axes = lane.call.grid.is_mesh and axis_name is not BATCH_AXES
         self._leaves, self._plan = leaves, plan = _plans.get(
             tree, NO_PREFIX, caller, plain, lane.device
         )
@@ -133,6 +135,16 @@ class Operands:
         if uneven:
             leaves = tuple([_with_any_length(leaf, dim) for leaf in self.signature.leaves])
             self.signature = Signature(self.signature.action, leaves)
+
+    def note_sum(self, is_mean: bool = False) -> None:
+        """Tell the check in `row_sums.py` that the tensors are about to be summed."""
+        if self._over_mesh_axes:
+            note_sum(self.lane, self.communicator.grid, self.tensors, is_mean)
+
+    def note_exchange(self, is_gather: bool = False) -> None:
+        """Tell that check of an all-to-all, or of a gather along dimension 0."""
+        if self._over_mesh_axes:
+            note_exchange(self.lane, self.communicator.grid, self.tensors if is_gather else None)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         return self.communicator.all_gather_object(self.signature, value)

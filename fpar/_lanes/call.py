@@ -18,7 +18,8 @@ from fpar._devices.grid import Grid
 from fpar._lanes.agreement import check_same_rows
 from fpar._lanes.lane import Lane, current_lane
 from fpar._lanes.lock import FREE
-from fpar._lanes.run import Run
+from fpar._lanes.row_sums import RowSums
+from fpar._lanes.run import Run, add_note
 from fpar._lanes.sharded import ShardedArguments
 from fpar._lanes.shared import GatheredTensors, SharedTensors, shared_tensors
 from fpar._lanes.state.merge import merge
@@ -70,6 +71,7 @@ class Call:
         sharded: The arguments' sharded tensors, if there are any, until `run` has ended.
         sharded_sums: After `run`, the sums of their gradients, by owner and by path.
         state: The lanes' copies of Module state, once a lane has called a Module.
+        row_sums: The lanes' sums over the first axis of a mesh, if it splits the rows by default.
     """
 
     active: list[int] | None = None
@@ -80,6 +82,7 @@ class Call:
     sharded: ShardedArguments | None = None
     sharded_sums: dict[int, dict[str, Tensor]] | None = None
     state: StateTable | None = None
+    row_sums: RowSums | None = None
     _partition: Partition | None = None
 
     def __init__(
@@ -114,6 +117,9 @@ class Call:
             has_rows = batch.plan.resident and partition.batch_axes
             if role is Role.INPUTS and not (all(shares) if shares else has_rows):
                 self._skip_idle_lanes(batch, partition)
+            by_default = grid.is_mesh and role is Role.INPUTS and not batch.plan.has_dims
+            if by_default and partition.row_axes == (0,) and self.grid.sizes[0] > 1:
+                self.row_sums = RowSums()
         axes = self._partition.batch_axes if self._partition else (0,)
         self.generators = SplitGenerators(self.grid.positions(axes))
         self.parent, self.depth = current_lane(), transforms.depth()
@@ -147,6 +153,18 @@ class Call:
                 "in_dims for those that are not batch data."
             )
         return rows
+
+    def why_run_without_rows(self, lane: int) -> str | None:
+        """The reason why this lane runs although it has no rows, or None if it may have some."""
+        if self._partition is None or (rows := self._partition.rows) is None or rows[lane]:
+            return None
+        if not any(rows):
+            return "the whole batch is empty"
+        if self._role is not Role.INPUTS:
+            return f"{self.backend.caller} runs every lane"
+        if self.active is None:
+            return "the lanes hold pieces of scattered weights, which the others may need"
+        return "other lanes along its axes have rows"
 
     def __enter__(self) -> Self:
         backend = self.backend.__enter__()
@@ -237,6 +255,11 @@ class Call:
         traceback: TracebackType | None,
     ) -> None:
         try:
+            if self.row_sums and (message := self.row_sums.message(self, error is not None)):
+                if error is None:
+                    alerts.warn(message)
+                elif isinstance(error, Exception):
+                    add_note(error, message)
             if error is None and (self.state is not None or _HAS_STATE in self.flags):
                 self._update_modules(self.open_state())
         except BaseException as failure:

@@ -81,7 +81,7 @@ class Run(Generic[T]):
                     in_context, in_callers_thread, start, executor, i, self._work, lane
                 )
         except BaseException as error:
-            _add_note(error, self._backend.caller, lane)
+            _note_lane(error, self._backend.caller, lane)
             lane.communicators.leave(lane.index, error)
             raise
         finally:
@@ -102,7 +102,19 @@ class Run(Generic[T]):
                 return executor.interruptible(i, work, lane)
 
 
-def _add_note(error: BaseException, caller: str, lane: Lane) -> None:
+def _note_lane(error: BaseException, caller: str, lane: Lane) -> None:
     note = f"{caller}: raised in lane {lane.number}, on {lane.device}."
-    with contextlib.suppress(AttributeError):  # `add_note` needs Python 3.11.
+    is_own = isinstance(error, Exception) and lane.index not in lane.communicators.failed_elsewhere
+    if is_own and (reason := lane.call.why_run_without_rows(lane.index)):
+        note += (
+            f" This lane had no rows, and it ran because {reason}. If the function cannot take an "
+            "empty batch, drop or pad a batch that has fewer rows than the axis has lanes, or "
+            "return early for an empty batch. A lane that returns early must still take part in "
+            "the collectives that lanes with rows call with it."
+        )
+    add_note(error, note)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    with contextlib.suppress(AttributeError):  # `BaseException.add_note` needs Python 3.11.
         error.__notes__ = [*getattr(error, "__notes__", ()), note]

@@ -205,6 +205,13 @@ class _Planner:
         first, expected = self._rows = self._rows or (position, count)
         if count != expected:
             along = f" along dim {dim}" if isinstance(leaf, Tensor) else ""
+            if self._plan.has_dims:
+                raise ValueError(
+                    f"{self._caller}: {self._path(position)} has {count} rows{along}, but "
+                    f"{self._path(first)} has {expected}, and neither has Dims.\n"
+                    f"A leaf that {self._plan.option} leaves out is split along dimension 0. To "
+                    f"give every device all of it, give it None in {self._plan.option}."
+                )
             raise ValueError(
                 f"{self._caller}: {self._path(position)} has {count} rows{along}, but "
                 f"{self._path(first)} has {expected}.\n"

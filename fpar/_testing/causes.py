@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from fpar._lanes.row_sums import SUMS_ROWS, weight_sums
 from fpar._mesh import Mesh
 from fpar._testing.compare import Difference, first_difference
 from fpar._testing.state import Change
@@ -49,6 +51,14 @@ _PIECES = (
     "part of a product with it, which needs a psum over that axis. A term that every lane has "
     "whole, such as a bias, must be added after that psum."
 )
+_UNMATCHED_DIMS = (
+    "the Dims of the weights may not match each other. If an axis splits a layer's outputs, it "
+    f"must split that layer's bias and the next layer's inputs too. Or else there is {_PIECES}"
+)
+_SURPLUS = (
+    "a surplus collective. fn sums over {}, but no weight is split, so no lane has a partial "
+    "result. Scatter the weights with Dims for that axis, or remove the sum."
+)
 _STATE = (
     "a Module keeps state that depends on the whole batch, such as a count of its rows. Call it "
     "under fpar.whole_batch(module)."
@@ -64,24 +74,36 @@ def race_message(path: str) -> str:
     )
 
 
-def likely_cause(trial: Trial, unsplit: Result, difference: Difference | None) -> str:
-    """Return the most likely explanation of a difference, which is None if the split call raised.
+def likely_cause(trial: Trial, unsplit: Result, difference: Difference | Exception) -> str:
+    """Return the most likely explanation of a difference, or of the split call's exception.
 
     This runs the function again with another seed, to see whether it is random and which ops it
     uses.
     """
-    if difference is None and trial.alerts:
+    for message in *trial.alerts, *getattr(difference, "__notes__", ()):
+        if SUMS_ROWS in message:
+            return message.partition(": ")[2]
+    if isinstance(difference, Exception) and trial.alerts:
         return "the state of a Module, as that error says."
-    if difference is not None and difference.kind == "shape":
+    if isinstance(difference, Difference) and difference.kind == "shape":
         return _WRONG_DIM
-    detector = _OpDetector()
-    with detector:
-        reseeded = trial.unsplit(seed=1)
+    detector, summed_axes = _OpDetector(), list[str]()
+    token = weight_sums.set(summed_axes)
+    try:
+        with detector:
+            reseeded = trial.unsplit(seed=1)
+    finally:
+        weight_sums.reset(token)
+    surplus = _SURPLUS.format(summed_axes[0]) if summed_axes and not trial.pieces else None
     shared, has_pieces = _shared_changes(unsplit), trial.pieces and type(trial.devices) is Mesh
-    if difference is None:
+    if isinstance(difference, Exception):
         if detector.batch_norm:
             return _BATCH_NORM
-        return race_message(shared[0]) if shared else _PIECES if has_pieces else _WRONG_DIM
+        if shared:
+            return race_message(shared[0])
+        if has_pieces:
+            return _UNMATCHED_DIMS if _is_shape_error(difference) else _PIECES
+        return surplus or _WRONG_DIM
     if first_difference(reseeded, unsplit, None, None):
         return _RANDOM
     if trial.alerts and (difference.kind == "state" or not detector.batch_norm):
@@ -94,6 +116,8 @@ def likely_cause(trial: Trial, unsplit: Result, difference: Difference | None) -
         return _STATE
     if has_pieces and not detector.hook:
         return _PIECES
+    if surplus and not detector.hook:
+        return surplus
     if difference.kind == "gradient":
         if detector.hook:
             return _HOOK
@@ -105,6 +129,11 @@ def likely_cause(trial: Trial, unsplit: Result, difference: Difference | None) -
         with contextlib.suppress(TypeError, RuntimeError):  # Not every leaf can be ordered.
             return _wrong_reduction(trial, unsplit, position)
     return _MIXED_ROWS
+
+
+def _is_shape_error(error: Exception) -> bool:
+    """Whether an op of torch's has refused the shapes of its operands."""
+    return isinstance(error, RuntimeError) and bool(re.search("shape|size", str(error)))
 
 
 def _shared_changes(unsplit: Result) -> list[str]:

@@ -135,6 +135,10 @@ def clip_by_global_norm(grads: Any, max_norm: float | Tensor) -> tuple[Any, Tens
     are not changed in place. Each element counts once in the norm, whether the gradients are plain
     tensors, replicas or pieces. The call does not wait for an accelerator.
 
+    The norm counts every gradient that it is given, and `grad_and_value` returns one for every
+    floating-point tensor in `params`, even if it does not require grad. So pass frozen weights to
+    the step as an argument after the batch, and not in `params`.
+
     If the norm is infinite or NaN, all the returned gradients are NaN. A `GradScaler` then skips
     the update in every process, even if only one process saw the overflow.
 

@@ -1,5 +1,6 @@
 """What the moves cost, by counting copies, bytes, memory, waits of the host and contexts."""
 
+import numpy as np
 import pytest
 import torch
 from torch import accelerator, nn
@@ -181,6 +182,18 @@ def test_the_host_does_not_wait_to_compare_state_or_replicas(kind):
         with fpar.whole_batch(model):
             step(trainable(model), x)
     assert counts.host_syncs == []
+
+
+@pytest.mark.parametrize("number", [3, 0.1, True, 2j, np.float64(0.1), np.int16(3), np.bool_(1)])
+def test_the_host_does_not_wait_for_a_number_to_become_a_tensor(number):
+    mesh, x = fpar.Mesh(CARDS, data=2, model=2), torch.ones(2, 2, device=A)
+    both = fpar.Dims(data=0, model=1)
+    with simulator.counted() as counts:
+        gathered = fpar.parallel_apply(lambda: fpar.all_gather(number), devices=[A, B, C])
+        stacked = fpar.pmap(lambda _: number, devices=mesh, in_dims=both, out_dims=both)(x)
+    assert counts.host_syncs == []
+    for actual, shape in (gathered[1], (3,)), (stacked, (2, 2)):
+        torch.testing.assert_close(actual.cpu(), torch.tensor(number).expand(shape), rtol=0, atol=0)
 
 
 def test_weights_that_differ_in_the_last_call_are_reported_at_exit():
