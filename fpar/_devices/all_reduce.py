@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fpar._devices import streams
@@ -76,14 +75,14 @@ class _SpreadSum(LocalLinear):
         first = columns[0]
         for positions in buckets_by_dtype(range(len(first)), first, len(columns) * MAX_CHUNK_BYTES):
             specs = [TensorSpec.like(first[i]) for i in positions]
-            terms, sums = [], []
+            buffers = []
             for column, place in zip(columns, self.places):
-                flat = to_flat_buffer([column[i] for i in positions], specs, place.device)
-                total = torch.empty_like(flat)
-                terms.append(Buffer.now(flat, place))
-                sums.append(terms[-1]._replace(flat=total))
-            Exchange(terms, sums).finish()
-            for output, buffer in zip(outputs, sums):
+                flat = to_flat_buffer(
+                    [column[i] for i in positions], specs, place.device, copy=True
+                )
+                buffers.append(Buffer.now(flat, place))
+            Exchange(buffers, buffers).finish()
+            for output, buffer in zip(outputs, buffers):
                 for i, tensor in zip(positions, from_flat_buffer(buffer.flat, specs)):
                     # Each result has memory of its own, whether or not it was packed.
                     output[i] = tensor if len(positions) == 1 else tensor.clone()

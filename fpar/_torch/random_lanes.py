@@ -60,6 +60,12 @@ class LaneGenerators:
     def open(self) -> None:
         """Call this in the caller's thread. Call `close` even if it fails."""
         caller = self.seeds.caller
+        if caller is None and _users:  # Another thread's call has a seed that it has not drawn yet.
+            with _users_lock:
+                others = set(_users.values())
+            for other in others:
+                if not other._alone:
+                    other.seeds.advance_caller()
         accesses = _accesses(self._devices, caller and caller.access)
         for device, block, access in zip(self._devices, self._blocks, accesses):
             if device != CPU and device in access.exclusive:

@@ -178,6 +178,7 @@ class Generators:
     ) -> None:
         self.seeds, self._index, self.reseeds, self.access = seeds, index, reseeds, access
         self._by_device: dict[torch.device, torch.Generator] = {}
+        self._saved_before_seeding: list[torch.Tensor] = []
 
     def __enter__(self) -> None:
         self._outer = current.generators
@@ -206,6 +207,15 @@ class Generators:
         if self.access.unseeded and device == self.access.card and self._before_seeding is None:
             self._before_seeding = default_state(device)
         return self.on(device)
+
+    def note_saved(self, device: torch.device, state: torch.Tensor) -> None:
+        if self.access.unseeded and device == self.access.card and self._before_seeding is None:
+            self._saved_before_seeding.append(state)
+
+    def note_restored(self, state: torch.Tensor) -> None:
+        """A lane that undoes its own seeding, as `fork_rng` does, leaves nothing to undo."""
+        if any(state is saved for saved in self._saved_before_seeding):
+            self._before_seeding = None
 
     def drawing_on(self, device: torch.device) -> torch.Generator:
         """Return the generator for `device`, and record that the lane draws from it."""

@@ -202,3 +202,31 @@ def test_a_call_from_another_thread_leaves_a_card_that_is_in_use_alone():
     others = []
     assert_close(run(True), run(False))
     assert len(others) == 1
+
+
+@pytest.mark.parametrize("devices", [["sim:0"], CARDS])
+def test_a_seeded_block_that_restores_the_generator_does_not_rewind_later_draws(devices):
+    def draw(x):
+        with torch.random.fork_rng(devices=[x.device.index], device_type="sim"):
+            torch.manual_seed(7)
+        return torch.rand_like(x)
+
+    assert not torch.equal(split(draw, devices).cpu(), split(draw, devices).cpu())
+
+
+def test_overlapping_calls_from_two_threads_draw_different_numbers():
+    drawn, done, results = threading.Event(), threading.Event(), []
+
+    def slow(x):
+        values = torch.rand_like(x)
+        drawn.set()
+        assert done.wait(20)
+        return values
+
+    thread = threading.Thread(target=lambda: results.append(split(slow)))
+    thread.start()
+    assert drawn.wait(20)
+    results.append(split(torch.rand_like))
+    done.set()
+    thread.join()
+    assert not torch.equal(results[0].cpu(), results[1].cpu())

@@ -181,6 +181,11 @@ def test_a_large_psum_is_spread_over_the_cards_and_adds_in_order(model, lanes):
     assert counts.host_syncs == []
 
 
+def test_a_large_psum_of_a_tensor_that_was_uploaded_on_a_side_stream():
+    x = torch.randn(3, 300_000)
+    same(fpar.pmap(fpar.psum, devices=[A, B, C])(x), x.sum(0).expand_as(x))
+
+
 @pytest.fixture
 def _everything_is_large(monkeypatch):
     monkeypatch.setattr("fpar._devices.all_reduce.MIN_CHUNK_BYTES", 0)

@@ -84,7 +84,9 @@ def _redirect_accelerator(kind: str) -> None:
     def get_rng_state(generators: Generators, device: Device = kind) -> torch.Tensor:
         generator = generators.on(card(device))
         with lock(generator.device):
-            return generator.get_state()
+            state = generator.get_state()
+        generators.note_saved(card(device), state)
+        return state
 
     def set_rng_state(
         generators: Generators, new_state: torch.Tensor, device: Device = kind
@@ -92,6 +94,7 @@ def _redirect_accelerator(kind: str) -> None:
         generator = generators.on(card(device))
         with lock(generator.device):
             generator.set_state(new_state)
+        generators.note_restored(new_state)
 
     def manual_seed(generators: Generators, seed: int) -> None:
         generators.seeding(card()).manual_seed(int(seed))

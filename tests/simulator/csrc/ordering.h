@@ -39,8 +39,12 @@ void host_wait(const Clock& c) {
 void free_block(void* ctx) {
   std::unique_ptr<Block> b(static_cast<Block*>(ctx));
   std::lock_guard lock(state.mutex);
+  // The allocator waits for an event on each recorded stream, and so for all that it waited for.
+  Clock safe = clock_of(b->slot);
+  for (size_t slot = 0; slot < b->recorded.size(); slot++)
+    if (b->recorded[slot]) join(safe, clock_of(slot));
   for (auto& a : b->log)
-    if (!b->recorded[a.slot] && clock_of(b->slot)[a.slot] < a.tick) {
+    if (!b->recorded[a.slot] && safe[a.slot] < a.tick) {
       state.reports += c10::str("missing record_stream: ", b->n, " bytes from ", name(b->slot),
                                 " freed while ", a.op, " may be pending on ", name(a.slot), "\n");
       break;
