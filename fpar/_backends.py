@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
 from fpar._comm.backend import Backend
 from fpar._devices.discovery import Devices, JobDevices, Streams
-from fpar._lanes.default_lanes import ChooseDevices
 from fpar._mesh import Mesh, flat_devices, grid_of, resolve_mesh
 from fpar._partition.argument import Argument
 from fpar._shards import Shards
@@ -27,7 +26,7 @@ def open_backend(
     options: Mapping[str, object] | None = None,
     *,
     from_first_process: bool = False,
-    choose: ChooseDevices | None = None,
+    choose: Callable[[], Devices] | None = None,
 ) -> Backend:
     """The back end for a user's `devices`, which default to those of the arguments' Shards.
 

@@ -21,7 +21,7 @@ from fpar._devices.discovery import (
 from fpar._devices.discovery import devices as default_devices
 from fpar._lanes.call import Call
 from fpar._lanes.compiled import check_compile, compiler_for_call
-from fpar._lanes.default_lanes import ChooseDevices, on_default_lanes
+from fpar._lanes.default_lanes import default_lanes
 from fpar._lanes.lane import Lane
 from fpar._mesh import resolve_mesh
 from fpar._partition.argument import Argument
@@ -179,20 +179,15 @@ def data_parallel(
         check_compile(compile, caller)
         rules = Rules(check_dims(out_dims, caller, "out_dims", OUT_RULES), pad, stack_scalars=False)
         dims = check_dims(in_dims, caller, "in_dims", IN_RULES)
+        batch = Argument(inputs, caller, "inputs", dims, copy=True)
+        arguments = [Argument(params, caller, "params"), batch]
+        is_free = sizes is None and streams is None
+        choose = (lambda: default_lanes(fn, dims, rules.dims)) if is_free else None
+        options = _common_options(rules, weight)
+        backend = _open(caller, devices, streams, arguments, options, choose)
+        call = Call(backend, arguments, batch, sizes, role=Role.INPUTS)
     weigh_args = None if weight is None else lambda _, shard: weight(shard)
-
-    def run(choose: ChooseDevices | None) -> Any:
-        with Preparing(caller, devices, params, inputs):
-            batch = Argument(inputs, caller, "inputs", dims, copy=True)
-            arguments = [Argument(params, caller, "params"), batch]
-            options = _common_options(rules, weight)
-            backend = _open(caller, devices, streams, arguments, options, choose)
-            call = Call(backend, arguments, batch, sizes, role=Role.INPUTS)
-        return _map(call, fn, rules, weigh_args, output_device, compile)
-
-    if devices is None and sizes is None and streams is None:
-        return on_default_lanes(run, fn, dims, rules.dims)
-    return run(None)
+    return _map(call, fn, rules, weigh_args, output_device, compile)
 
 
 def spmd(
@@ -340,7 +335,7 @@ def _open(
     streams: Streams | None,
     arguments: Sequence[Argument],
     options: dict[str, object] | None = None,
-    choose: ChooseDevices | None = None,
+    choose: Callable[[], Devices] | None = None,
 ) -> Backend:
     """`open_backend`, after gathering any sharded arguments that cannot be lazy in this call."""
     for argument in arguments:

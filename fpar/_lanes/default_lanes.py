@@ -12,17 +12,15 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from fpar._devices.cores import MAX_DEFAULT_LANES
 from fpar._devices.discovery import CPU, devices
+from fpar._torch.random_seeds import current
 from fpar._trees.dims import first_rule
 from fpar._trees.structure import Prefix, flatten
-from fpar._workers.executor import thread_shares
-
-T = TypeVar("T")
 
 # With these rules, a list or a dimension may be meant to have one entry for each device.
 _PER_LANE_RULES = frozenset({"items", "keep", "stack"})
@@ -34,51 +32,35 @@ _LANE_NAMES = frozenset(
 )
 _depends_on_lanes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
-# Returns the devices for a call that has no Shards to decide them.
-ChooseDevices = Callable[[], Sequence[torch.device]]
 
-
-def on_default_lanes(
-    run: Callable[[ChooseDevices | None], T],
-    fn: Callable[..., Any],
-    in_dims: Prefix,
-    out_dims: Prefix,
-) -> T:
-    """Make a call that has no `devices`, `sizes` or `streams`.
+def default_lanes(fn: Callable[..., Any], *dims: Prefix) -> Sequence[torch.device]:
+    """Return the devices for a call that has no `devices`, `sizes`, `streams` or Shards.
 
     Args:
-        run: Makes the call, and passes its argument to `open_backend` as `choose`.
         fn: The user's function.
+        *dims: The call's rules for its inputs and outputs.
     """
-    everyone, out_rules = devices(), _rules(out_dims)
-    is_on_cpu = type(everyone) is tuple and everyone[0] is CPU
-    if not is_on_cpu or not _PER_LANE_RULES.isdisjoint(_rules(in_dims) | out_rules):
-        return run(None)
-
-    def choose() -> Sequence[torch.device]:
-        count = _count_lanes(torch.get_num_threads(), len(everyone))
-        if count < len(everyone) and _may_depend_on_lanes(fn):
-            return everyone
-        # An output whose rule is None must have the same bits in every lane, and the rounding of a
-        # sum depends on the number of threads.
-        thread_shares.uneven = None not in out_rules
-        return everyone[:count]
-
-    was_uneven = thread_shares.uneven
-    try:
-        return run(choose)
-    finally:
-        thread_shares.uneven = was_uneven
+    everyone = devices()
+    if type(everyone) is not tuple or everyone[0] is not CPU:
+        return everyone
+    # A call inside a lane must not depend on the number of threads, because a checkpoint around it
+    # may be recomputed in a thread that has more. Its one lane gets all of the outer lane's.
+    is_nested = current.generators is not None
+    count = 1 if is_nested else _count_lanes(torch.get_num_threads(), len(everyone))
+    if count == len(everyone) or _may_depend_on_lanes(fn):
+        return everyone
+    return everyone[:count] if all(map(_PER_LANE_RULES.isdisjoint, map(_rules, dims))) else everyone
 
 
 @functools.lru_cache(maxsize=16)
 def _count_lanes(threads: int, cores: int) -> int:
-    """Return the number of lanes, preferring one that divides the threads evenly.
+    """Return the number of lanes that leaves the fewest threads unused, preferring more lanes.
 
-    The lanes get equal numbers of rows, so a lane with fewer threads would hold the others up.
+    Every lane gets the same number of threads. The lanes have equal numbers of rows, so one with an
+    extra thread would only wait for the others, and its sums would round differently.
     """
     most = min(MAX_DEFAULT_LANES, threads, cores)
-    return next((count for count in range(most, 1, -1) if threads % count == 0), most)
+    return min(range(most, 1, -1), key=lambda count: threads % count, default=1)
 
 
 def _rules(dims: Prefix) -> set[Any]:

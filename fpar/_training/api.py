@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 
 from fpar._devices.discovery import Devices, Streams
 from fpar._lanes.compiled import check_compile
-from fpar._lanes.default_lanes import on_default_lanes
 from fpar._maps import check_function, named_after
 from fpar._mesh import resolve_mesh
 from fpar._partition.join import Rules
@@ -131,8 +129,6 @@ def grad_and_value(
         streams,
         compile,
     )
-    has_default_lanes = devices is None and sizes is None and streams is None
-    out_dims = step.aux_rules.dims if has_aux else step.aux_rules.dims._replace(value=0)
 
     @eager
     def grads_and_loss(params: Any, inputs: Any, *rest: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -143,10 +139,7 @@ def grad_and_value(
         try:
             set_grad_mode(enabled and not detached)
             with span("call", CALLER):
-                if not has_default_lanes:
-                    return step.run(params, inputs, rest, kwargs, detached)
-                run = functools.partial(step.run, params, inputs, rest, kwargs, detached)
-                return on_default_lanes(run, fn, step.in_dims, out_dims)
+                return step.run(params, inputs, rest, kwargs, detached)
         finally:
             set_grad_mode(enabled)
 

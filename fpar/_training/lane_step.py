@@ -19,7 +19,7 @@ from fpar._devices.zeros import zeros_with_no_gradient
 from fpar._lanes.lane import Lane
 from fpar._torch.context import autocast_off, set_grad_mode
 from fpar._torch.engine import backward_into
-from fpar._torch.graph import node_of, nodes_behind
+from fpar._torch.graph import has_grad_hooks, node_of, nodes_behind
 from fpar._torch.memory import are_writable
 from fpar._training.loss import CALLER, meta_loss, split_result
 from fpar._training.parameters import Parameters
@@ -94,14 +94,18 @@ class LaneStep:
             loss, aux = self._forward(lane, fn, leaves, i)
             set_grad_mode(False)
             take_gradients(leaves)  # Drop any that a `.backward()` inside `fn` has left.
+            is_last = i == len(self.batches) - 1
+            # A hook of `fn`'s that changes `.grad` must not find the earlier sums there.
+            adds_apart = not is_last or (i > 0 and any(map(has_grad_hooks, leaves)))
             with (
                 autocast_off(),
                 lane.shards.sending_gradients(leaves) if lane.shards else _NO_CONTEXT,
             ):
-                if i < len(self.batches) - 1:
+                if adds_apart:
                     _accumulate(earlier, loss, batch.scale, leaves)
-                else:
-                    self._last_backward(lane, earlier, loss, batch.scale, leaves, reducer)
+                if is_last:
+                    root = loss.detach() if adds_apart else loss
+                    self._last_backward(lane, earlier, root, batch.scale, leaves, reducer)
             self._note(_scaled(loss.detach(), batch), _detached(aux) if self._has_aux else None)
         reducer.add_loss(lane.index, self.loss)
         if lane.shards:  # The others may have more micro-batches, and cannot meet elsewhere yet.

@@ -16,11 +16,12 @@ from fpar._comm.backend import Backend, Reducer
 from fpar._comm.moves import LocalMoves
 from fpar._devices import streams
 from fpar._devices.discovery import Streams
+from fpar._devices.discovery import devices as all_devices
 from fpar._devices.zeros import zeros_with_no_gradient
 from fpar._lanes.agreement import compare_lanes
 from fpar._lanes.call import Call
 from fpar._lanes.compiled import compiler_for_call
-from fpar._lanes.default_lanes import ChooseDevices
+from fpar._lanes.default_lanes import default_lanes
 from fpar._lanes.lane import Lane
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
@@ -68,13 +69,7 @@ class Step:
     replica_check: ReplicaCheck = dataclasses.field(default_factory=ReplicaCheck)
 
     def run(
-        self,
-        params: Any,
-        inputs: Any,
-        rest: Any,
-        kwargs: dict[str, Any],
-        detached: bool,
-        choose: ChooseDevices | None = None,
+        self, params: Any, inputs: Any, rest: Any, kwargs: dict[str, Any], detached: bool
     ) -> tuple[Any, Any]:
         """The gradients and the value. Unless they are `detached`, they are differentiable."""
         with Preparing(CALLER, self.devices, params, inputs, rest, kwargs):
@@ -89,7 +84,7 @@ class Step:
             pieces = find_pieces(arguments[0])
             options = self._common_options(detached, pieces)
             everyone = open_backend(
-                CALLER, self.devices, self.streams, arguments, options, choose=choose
+                CALLER, self.devices, self.streams, arguments, options, choose=self._default_lanes
             )
             check_axes(self.aux_rules.dims, everyone.grid, CALLER)
         with (
@@ -118,6 +113,11 @@ class Step:
             if _CHECK_REPLICAS in call.flags:
                 self.replica_check.run(call.backend, arguments[0], parameters)
             return grads, value
+
+    def _default_lanes(self) -> Sequence[torch.device]:
+        if self.sizes is not None or self.streams is not None:
+            return all_devices()
+        return default_lanes(self.fn, self.in_dims, *[self.aux_rules.dims] * self.has_aux)
 
     def _sharded_gradients(
         self, call: Call, everyone: Backend, steps: dict[int, LaneStep], has_others: bool

@@ -28,14 +28,6 @@ _interrupted: weakref.WeakSet[Executor] = weakref.WeakSet()
 _has_warned_of_threads = False
 
 
-class _ThreadShares(threading.local):
-    # Whether this thread's calls hand out the intra-op threads that an even division leaves over.
-    uneven = False
-
-
-thread_shares = _ThreadShares()
-
-
 class Executor:
     """Runs the lanes of one call, each on its own thread.
 
@@ -60,7 +52,6 @@ class Executor:
         self.finished = SpinEvent()
         self._lock = threading.Lock()
         self._threads_per_lane = 1
-        self._spare_threads = 0  # This many lanes get one more intra-op thread than the others.
         self._is_over_limit = False  # Whether a lane's number of threads could not be set.
         self._unfinished = 0  # The number of lanes on other threads that are not done yet.
         self._running: set[int] = set()  # Those of the unfinished lanes that have started.
@@ -79,9 +70,6 @@ class Executor:
             team.end_if_finished()
         count, threads = self._count, torch.get_num_threads()
         self._threads_per_lane, callers_threads = _divide_threads(threads, count, self._on_cpu)
-        if thread_shares.uneven and threads > count and threads % count:
-            # A thread of the team cannot have several intra-op threads, so all lanes use the pool.
-            self._spare_threads, callers_threads = threads % count, 0
         use_team = 0 < callers_threads < threads and team.available()
         first_pooled = 1 if callers_threads else 0
         self._unfinished = count - first_pooled
@@ -157,7 +145,7 @@ class Executor:
         """
         if not callers_threads:
             self._running.add(i)
-        threads = callers_threads or self._threads_per_lane + (i < self._spare_threads)
+        threads = callers_threads or self._threads_per_lane
         try:
             if self._count > 1 and not native.set_thread_count(threads):
                 threads, self._is_over_limit = torch.get_num_threads(), True

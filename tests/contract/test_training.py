@@ -189,3 +189,21 @@ def test_a_hook_on_a_parameter_applies_once_to_each_micro_batch(lanes):
     w, x = randn(3), randn(8, 3)
     step = fpar.grad_and_value(halved, micro_batch=1, **lanes.options)
     same(step(*lanes.put((w, x))), grad_and_value(halved)(w, x))
+
+
+@pytest.mark.parametrize("size", [3, 1 << 17])
+def test_a_hook_that_changes_grad_applies_once_to_each_micro_batch(lanes, size):
+    def triple(leaf):
+        leaf.grad.mul_(3)
+
+    def hooked(params, x):
+        for w in params:
+            w.register_post_accumulate_grad_hook(triple)
+        return plain(params, x)
+
+    plain = lambda params, x: (params[0] * params[1]).sum() * x.mean()
+    params, x = [randn(size), randn(size)], randn(14)
+    step = fpar.grad_and_value(hooked, micro_batch=2, **lanes.options)
+    for _ in range(2):
+        grads, _ = step(*lanes.put((params, x)))
+        same(grads, [3 * g for g in torch.func.grad(plain)(params, x)])

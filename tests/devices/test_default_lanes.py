@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fpar
 from fpar._devices import cores, discovery
@@ -53,13 +54,14 @@ def plain_loss(w, x):
         (1, [1]),
         (2, [1, 1]),
         (3, [1, 1, 1]),
-        (5, [1, 1, 1, 2]),
+        (5, [1, 1, 1, 1]),
         (6, [2, 2, 2]),
         (8, [2, 2, 2, 2]),
-        (11, [2, 3, 3, 3]),
+        (7, [2, 2, 2]),
+        (11, [5, 5]),
     ],
 )
-def test_at_most_four_lanes_share_all_the_threads(set_threads, total, expected):
+def test_at_most_four_lanes_share_the_threads_evenly(set_threads, total, expected):
     set_threads(total)
     w, x, in_map, in_step = randn(), randn(ROWS), Loss(), Loss()
     same(fpar.data_parallel(in_map, w, x, out_dims="mean"), plain_loss(w, x))
@@ -69,13 +71,11 @@ def test_at_most_four_lanes_share_all_the_threads(set_threads, total, expected):
         assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == total
 
 
-def test_lanes_have_equal_threads_where_their_bits_must_agree(set_threads):
+def test_a_number_that_depends_only_on_the_weights_is_the_same_in_every_lane(set_threads):
     set_threads(5)
     w, x = torch.randn(1 << 18), randn(ROWS)
-    total = fpar.data_parallel(lambda w, x: w.double().sin().sum(), w, x, out_dims=None)
-    same(total, w.double().sin().sum())
-    fpar.data_parallel(explicit := Loss(), randn(), x, ["cpu"] * 4, out_dims="mean")
-    assert explicit.threads == [1] * 4
+    _, total = fpar.data_parallel(lambda w, x: (x, w.exp().sum().item()), w, x)
+    assert total == pytest.approx(w.exp().sum().item())
 
 
 def test_other_functions_use_every_device():
@@ -164,12 +164,20 @@ def test_transforms_give_the_one_device_answer(transform):
     same(transform(functools.partial(fpar.data_parallel, rows))(w, x), transform(rows)(w, x))
 
 
-def test_nested_call_shares_its_lanes_threads(set_threads):
+def test_nested_call_has_one_lane_with_its_callers_threads(set_threads):
     set_threads(8)
     w, x, loss = randn(), randn(ROWS), Loss()
     inner = lambda w, x: fpar.data_parallel(loss, w, x, out_dims="mean")
     same(fpar.data_parallel(inner, w, x, out_dims="mean"), plain_loss(w, x))
-    assert loss.threads == [1] * 8
+    assert loss.threads == [2] * 4
+
+
+def test_a_checkpoint_in_a_lane_repeats_the_draws_of_a_nested_call():
+    inner = lambda x: fpar.data_parallel(lambda _, x: torch.dropout(x, 0.5, True), (), x)
+    x = torch.ones(ROWS, 16, requires_grad=True)
+    y = fpar.data_parallel(lambda _, x: checkpoint(inner, x, use_reentrant=True), (), x)
+    y.sum().backward()
+    same(x.grad, y)
 
 
 @pytest.mark.parametrize(
