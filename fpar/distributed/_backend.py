@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -156,7 +156,7 @@ class ProcessBackend(Backend):
 
     def gather(self, parts: Parts, device: torch.device) -> list[list[Tensor]]:
         self._guard(parts[self._lane])
-        return self._gather(moves.Gather, parts[self._lane], device)
+        return self._gather(self._op(moves.Gather, "gathering"), parts[self._lane], device)
 
     def gather_objects(
         self, values: dict[int, Any], name: str = "a lane", rules: Prefix | None = None
@@ -224,7 +224,8 @@ class ProcessBackend(Backend):
         if self._lane != first:  # Send nothing, but in tensors that every transform still follows.
             with streams.on(self._place):
                 tensors = [t.flatten()[:0] if t.layout == torch.strided else t for t in tensors]
-        tensors = self._gather(moves.GatherForIdleRanks, tensors, self.output_device)[first]
+        op = self._op(moves.GatherForIdleRanks, "gathering", first)
+        tensors = self._gather(op, tensors, self.output_device)[first]
         if is_idle:
             decoded = Decoder(f"{self.caller}: {argument.plan.structure.name}")(data, own)
             trees = Tensors(decoded, self.caller).replace(tensors)
@@ -232,8 +233,7 @@ class ProcessBackend(Backend):
                 values = {**entries(shards), first: tree}
                 argument.leaves[position] = make_shards(values, shards.devices, layout_of(shards))
 
-    def _gather(self, kind: type[Collective], own: list[Tensor], device: torch.device) -> Columns:
-        op = self._op(kind, "gathering")
+    def _gather(self, op: Collective, own: list[Tensor], device: torch.device) -> Columns:
         layout = ColumnLayout(self._transport.all_gather_json(op.signature, kinds_of(own)))
         if not layout.width:
             return [[] for _ in self.devices]
@@ -241,9 +241,9 @@ class ProcessBackend(Backend):
         target = streams.current(device)
         return [move(layout.unpad(column, i), target) for i, column in enumerate(columns)]
 
-    def _op(self, kind: type[Collective], action: str) -> Collective:
+    def _op(self, kind: Callable[..., Collective], action: str, *args: object) -> Collective:
         label = f" (move {next(self._call.move_numbers)} of the call)"
-        return kind(self._engine, Signature(action), label)
+        return kind(self._engine, Signature(action), label, *args)
 
     def _on_callers_stream(self, tensors: list[Tensor]) -> list[Tensor]:
         return move(tensors, streams.current(self.output_device), self._place)

@@ -118,6 +118,10 @@ class ProcessEngine(Engine):
             case AllReduce():
                 sums, flags = transport.all_reduce(signature, columns[0], flags)
                 return [_on_devices_of(columns[0], sums)], flags
+            case moves.GatherForIdleRanks():
+                outputs = [[tensor.detach() for tensor in columns[0]] for _ in everyone]
+                outputs[op.source] = transport.broadcast(signature, columns[0], op.source)
+                return outputs, list(map(bool, transport.maximum(signature, flags)))
             case AllGather():
                 return transport.all_to_all(signature, dict.fromkeys(everyone, columns[0]), flags)
             case ReduceScatter():

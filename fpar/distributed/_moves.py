@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fpar._comm.primitives import AllGather, AllReduce, Collective
+from fpar._comm.primitives import AllGather, AllReduce, Collective, Engine
 from fpar._comm.signature import Signature
 
 
@@ -60,7 +60,14 @@ class Gather(AllGather):
 
 
 class GatherForIdleRanks(Gather):
-    """A gather whose result only idle ranks use, so that no backward of it may send anything."""
+    """A gather whose result only idle ranks use, so that no backward of it may send anything.
+
+    Only the column of lane `source` is sent. Each process repeats its own in place of the others.
+    """
+
+    def __init__(self, engine: Engine, signature: Signature, label: str, source: int) -> None:
+        super().__init__(engine, signature, label)
+        self.source = source
 
     def transposed(self, signature: Signature) -> Collective:
         return _ScatterToIdleRanks(self.engine, signature)

@@ -102,16 +102,16 @@ class Transport:
             sums = list(map(add_up, zip(*map(messages.read, specs, buffers))))
         return sums, _in_any_process([note[0] for note in notes])
 
-    def broadcast(self, signature: Signature, tensors: list[Tensor]) -> list[Tensor]:
-        """Lane 0's tensors."""
+    def broadcast(self, signature: Signature, tensors: list[Tensor], lane: int = 0) -> list[Tensor]:
+        """That lane's tensors."""
         message, connection = Message(tensors), self.connection
-        specs = self.all_gather_json(signature, message.specs if self.lane == 0 else None)[0]
+        specs = self.all_gather_json(signature, message.specs if self.lane == lane else None)[lane]
         with connection.committed():
             buffer = self._buffer(messages.size(specs))
-            if connection.rank == self.ranks[0]:
+            if connection.rank == self.ranks[lane]:
                 message.write(buffer)
             if len(buffer):
-                self._run(dist.broadcast, buffer, self.ranks[0])
+                self._run(dist.broadcast, buffer, self.ranks[lane])
         return [tensor.clone() for tensor in messages.read(specs, buffer)]
 
     def _inline(self, message: Message) -> str | None:

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import fpar
-from fpar.distributed import launch, process_index
-from fpar.distributed import _launch
+from fpar.distributed import _launch, launch, process_index
 from tests.distributed.jobs import all_gone, read_until, running
 
 # What a notebook's cell is: code in a __main__ that has no file.

@@ -47,6 +47,15 @@ def test_every_step_peaks_at_the_gradient_and_a_bucket_or_two(
         del grads
 
 
+def test_lending_replicas_to_a_process_with_no_rows_takes_no_copy_for_each_process(job, me, card):
+    weights, x = [randn(WIDTH, WIDTH) / WIDTH**0.5 for _ in range(LAYERS)], randn(2, WIDTH)
+    params = fpar.replicate(on(card, weights), detach=True)
+    with simulator.counted() as counts:
+        grads, value = fpar.grad_and_value(mlp, sizes=(0, 1, 1))(params, x.to(card))
+    same((grads[me], value), grad_and_value(mlp)(weights, x))
+    assert counts.peak_bytes[card.index] < 3.5 * sum(w.nbytes for w in weights)
+
+
 @pytest.mark.parametrize("rows", [2, 7])
 def test_large_late_gradients_may_be_missing_in_some_processes(job, me, card, rows):
     def loss(params, x):
