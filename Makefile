@@ -29,7 +29,7 @@ test-gloo: $(VENV)/.test
 
 test-sim: $(VENV)/.test
 	@if command -v g++ >/dev/null; then \
-		set -x; $(PARALLEL) --backend=sim tests/simulator tests/contract; \
+		set -x; $(PARALLEL) --backend=sim tests/simulator tests/contract tests/gpu; \
 	else \
 		echo "SKIPPED: the simulator's tests need g++"; test -z "$$CI"; \
 	fi
@@ -60,9 +60,10 @@ test-compiled: $(VENV)/.test
 test-inductor: $(VENV)/.test
 	$(PYTEST) -m inductor
 
-# Needs a CUDA card, and fails without one.
-test-gpu: $(VENV)/.test
-	$(BIN)/python -m tests.gpu
+# Needs a CUDA card, and fails without one. It installs nothing, so that it can run offline: it uses
+# the virtual environment if there is one, and otherwise PYTHON.
+test-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.gpu
 
 # Two hosts in network namespaces. Needs root and iproute2.
 test-hosts: $(VENV)/.test

@@ -113,14 +113,13 @@ def state_error(message: str) -> RuntimeError:
     return RuntimeError(message)
 
 
-def when_known(values: Tensor, report: Report, wait: bool = False) -> bool:
+def when_known(values: Tensor, report: Report, in_job: bool = False) -> bool:
     """Call `report` with the values of a vector, either now or during a later call.
 
     The report is deferred if the values are on an accelerator. Returns False if it was deferred.
 
     Args:
-        wait: Whether the report must wait for the other processes of a job, so that all of them
-            make it in the same call.
+        in_job: Whether all the processes of a job have to make the report in the same call.
     """
     if values.is_meta:
         return True
@@ -128,7 +127,7 @@ def when_known(values: Tensor, report: Report, wait: bool = False) -> bool:
         report(values.tolist(), False)
         return True
     download = Download(values, lambda on_cpu: report(on_cpu.tolist(), True))
-    (of_job.add if wait else pending.append)(download)
+    (of_job.add if in_job else pending.append)(download)
     return False
 
 

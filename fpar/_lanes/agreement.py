@@ -48,7 +48,7 @@ def compare_lanes(
 
     with untransformed():  # Under vmap, each flag has a value for every entry of that batch.
         flags = torch.stack([torch.func.debug_unwrap(flag).all() for flag in agreed])
-        when_known(flags, report_each, wait=backend.is_distributed)
+        when_known(flags, report_each, in_job=backend.is_distributed)
 
 
 def check_same_rows(backend: Backend, batch: Delivery, replica_axes: Axes) -> None:

@@ -61,7 +61,7 @@ class ReplicaCheck:
             names = [paths[i] for _, own in groups for i in own]
             known = _with_layout(argument) if grid.is_mesh else set(names)
             report = functools.partial(self._report, backend.caller, grid, names, known)
-            when_known(torch.cat(flags), report, wait=backend.is_distributed)
+            when_known(torch.cat(flags), report, in_job=backend.is_distributed)
 
     def _report(
         self,

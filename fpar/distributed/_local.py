@@ -10,7 +10,7 @@ from fpar._devices.streams import lane_places
 from fpar._mesh import flat_devices, grid_of, local_lanes, resolve_mesh
 from fpar._partition.argument import Argument
 from fpar._partition.delivery import Delivery
-from fpar._partition.options import check_dims
+from fpar._partition.options import IN_RULES, check_dims
 from fpar._partition.partition import Role
 from fpar._partition.sizes import plan_partition
 from fpar._shards import Shards, make_shards
@@ -34,7 +34,7 @@ def local(tree: Any, devices: Devices | None = None, *, dim: Any = 0) -> Shards[
         devices: The job's devices, which is the default, or a `Mesh` of them.
         dim: As in `scatter`.
     """
-    dims = check_dims(dim, "local", "dim", (None, "items"))
+    dims = check_dims(dim, "local", "dim", IN_RULES)
     argument = Argument(tree, "local", "tree", dims, copy=True)
     everyone = resolve_mesh(devices, "local")
     own, grid, lanes = flat_devices(everyone), grid_of(everyone), local_lanes(everyone)

@@ -23,7 +23,7 @@ TORCH_METHODS = ("wait_stream", "wait_event", "record_stream", "synchronize")
 # The package's own functions for ordering streams. Unrelated functions have these names too.
 WRAPPERS = ("wait", "record", "hand_off")
 # Lower this only in a commit that removes a call from the package, and says why that is safe.
-MINIMUM_SITES = 25
+MINIMUM_SITES = 30
 TESTS = ["tests/simulator/test_ordering.py", "tests/simulator/test_job_ordering.py"]
 TESTS_FAILED = 1  # pytest's exit code. Others mean that the tests did not run.
 AT_ONCE = 2  # Each run is a process that has imported torch.

@@ -150,7 +150,7 @@ class _Findings:
         flags = torch.cat([f.to(device, non_blocking=True) for f in self._flags])
         report = functools.partial(messages.report_flagged, table.backend.caller, findings)
         # The processes of a job have to raise in the same call.
-        if when_known(flags, report, wait=table.has_remote_lanes):
+        if when_known(flags, report, in_job=table.has_remote_lanes):
             return None
         errors = [flag for flag, (rule, _) in zip(flags, findings) if rule in messages.ERRORS]
         return torch.stack(errors).any() if errors else None

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import fpar
+from fpar._alerts import report_finished
 from tests.helpers import randn, same
 
 
@@ -85,3 +86,4 @@ def test_spmd_checks_the_rows_that_processes_loaded(square):
     batch = fpar.distributed.local(randn(3) + fpar.distributed.process_index(), square)
     with pytest.raises(ValueError, match=r"args\[0\] differs along the axis 'model'"):
         fpar.spmd(lambda x: fpar.psum(x, "model"))(batch)
+        report_finished(wait=True)  # On an accelerator, the error is left to a later call.
