@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import public_names
 from tests.jupyter import kernel_manager
 from tests.pages import ROOT
 
@@ -38,8 +39,11 @@ def outputs_of(notebook):
     return outputs
 
 
-def test_all_five_notebooks_are_found():
-    assert len(NOTEBOOKS) == 5
+def test_the_notebooks_use_every_public_name():
+    cells = [cell for path in NOTEBOOKS for cell in nbformat.read(path, as_version=4).cells]
+    code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    words = set(re.findall(r"\w+", code))
+    assert [name for name, _ in public_names() if name.rpartition(".")[2] not in words] == []
 
 
 @each_notebook
