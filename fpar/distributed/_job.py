@@ -34,19 +34,25 @@ _inherited: list[Connection | None] = []
 def init(
     *, backend: str | None = None, timeout: float | timedelta = 600.0
 ) -> Sequence[torch.device]:
-    """Join the job that started this process, and return its devices: one for each process.
+    """Join the job that started this process, and return its devices, one for each process.
 
     >>> fpar.distributed.init() == fpar.devices()
     True
 
-    The job is the one that `torchrun` or `launch` started, or an existing default process group.
-    With none, these are this machine's devices, so one script runs either way. After a job has
-    lost a process or timed out, calling this in every process starts it again.
+    A job is a group of processes that run the same program. It may have been started by `torchrun`
+    or `launch`, or be a default process group that you have created. Call `init` in every process.
+    `fpar.devices()` then returns the job's devices too, so fpar's functions use them by default.
+
+    If there is no job, `init` returns this machine's devices, so the same script also runs under
+    plain `python`. If a job has lost a process or timed out, call `init` in every process to start
+    it again.
 
     Args:
-        backend: By default the accelerator's own, such as `"nccl"`, or else `"gloo"`. With
-            `"gloo"` the lanes are on the CPU.
-        timeout: How long to wait for another process, in seconds.
+        backend: The name of the `torch.distributed` back end that carries the tensors. The default
+            is the accelerator's own, such as `"nccl"`, or `"gloo"` if there is no accelerator. With
+            `"gloo"`, the job's devices are CPUs.
+        timeout: How long a call waits for another process before it raises a `RuntimeError` and
+            ends the job. Give a number of seconds or a `timedelta`.
     """
     seconds = _check_timeout(timeout)
     if backend is not None and not isinstance(backend, str):
@@ -72,27 +78,40 @@ def init(
 
 
 def shutdown() -> None:
-    """Leave the job, if there is one. This also happens when the process exits.
+    """Leave the job. If this process is not in a job, do nothing.
 
-    On accelerators, it raises what the checks of the last calls have found, once it has left.
+    >>> fpar.distributed.shutdown()
+    >>> fpar.distributed.process_count()
+    1
+
+    A process also leaves the job when it exits, so calling this is optional. A default process
+    group that you created yourself stays in place.
+
+    On accelerators, some checks finish only after their call has returned. If those of the last
+    calls have found an error, `shutdown` leaves the job and then raises that error. At exit, you
+    would get only a warning.
     """
     leave(None)
 
 
 def process_index() -> int:
-    """This process's number in the job, or 0 with no job.
+    """Return this process's number in the job, counting from 0.
 
     >>> fpar.distributed.process_index()
     0
+
+    This is the process's rank in `torch.distributed`. It is 0 before `init`, or if there is no job.
     """
     return ProcessDevices.connection.rank if ProcessDevices.connection else 0
 
 
 def process_count() -> int:
-    """The number of processes in the job, or 1 with no job.
+    """Return the number of processes in the job, on all hosts together.
 
     >>> fpar.distributed.process_count()
     1
+
+    This is the world size in `torch.distributed`. It is 1 before `init`, or if there is no job.
     """
     return ProcessDevices.connection.size if ProcessDevices.connection else 1
 

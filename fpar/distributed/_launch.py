@@ -44,11 +44,14 @@ class _Outcome(NamedTuple):
 
 
 def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
-    """Run `fn(*args)` in new processes that form one job, and return each process's result.
+    """Run `fn(*args)` in new processes that form one job, and return a list of their results.
 
     >>> total = lambda x: fpar.reduce(fpar.scatter(x)).item()
     >>> fpar.distributed.launch(total, torch.tensor([1, 2]), processes=2)
     [3, 3]
+
+    Use this to start a job on this machine without `torchrun`, for example from a notebook. The
+    results are in the order of `process_index`.
 
     Each process has already joined the job when `fn` starts. The job listens only on the loopback
     interface. If a process raises, the others are stopped and its exception is raised here. No
@@ -60,8 +63,8 @@ def launch(fn: Callable[..., T], *args: Any, processes: int) -> list[T]:
         fn: The function to run. It is sent by value, so it may be a lambda or come from a
             notebook's cell.
         *args: The function's arguments. Each process gets a copy.
-        processes: The number of processes. Each gets an accelerator if there are enough for all,
-            and otherwise a share of the CPU's cores.
+        processes: The number of processes, from 1 to 256. Each gets an accelerator if there are
+            enough for all, and otherwise a share of the CPU's cores.
     """
     if not callable(fn):
         raise TypeError(f"launch: fn must be callable, not a {type(fn).__name__}.")

@@ -20,19 +20,28 @@ from fpar.distributed._devices import ProcessDevices
 
 @eager
 def local(tree: Any, devices: Devices | None = None, *, dim: Any = 0) -> Shards[Any]:
-    """`Shards` of a batch of which each process has loaded only its own rows.
+    """Return `Shards` of a batch for which each process has loaded only its own rows.
 
-    >>> fpar.gather(fpar.distributed.local(torch.arange(5)))
-    tensor([0, 1, 2, 3, 4])
+    >>> shards = fpar.distributed.local(torch.arange(5))
+    >>> fpar.gather(shards).tolist()
+    [0, 1, 2, 3, 4]
 
-    The batch is the processes' rows in order. They may differ in number, and some may have none.
-    Nothing is sent. With no job this is `scatter`.
+    Call this in every process, and pass the result wherever you would pass the whole batch. The
+    whole batch is the rows of process 0, followed by those of process 1, and so on. The processes
+    may have different numbers of rows, and some may have none.
+
+    Each process copies its rows to its own device, and sends nothing to the others. If there is no
+    job, `local` splits the rows over this machine's devices, as `scatter` does.
 
     Args:
-        tree: This process's rows. On a mesh, it is the block that `scatter` would give its lane,
-            so processes along an axis that does not split the batch must load the same rows.
+        tree: A tensor or a pytree with this process's rows. On a mesh, it is the block that
+            `scatter` would give to this process. Processes that differ only along an axis that
+            does not split the batch must therefore load the same rows.
         devices: The job's devices, which is the default, or a `Mesh` of them.
-        dim: As in `scatter`.
+        dim: Where the rows are. An int names a tensor's dimension, `"items"` is for a list that
+            has one item for each row, and `None` is for a value that has no rows. On a mesh, `Dims`
+            gives a rule for each axis. Pass one rule for the whole pytree, or a container with a
+            rule for each part.
     """
     dims = check_dims(dim, "local", "dim", IN_RULES)
     argument = Argument(tree, "local", "tree", dims, copy=True)
