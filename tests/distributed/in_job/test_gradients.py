@@ -12,7 +12,7 @@ from torch.func import grad, grad_and_value
 import fpar
 from tests.helpers import randn, same
 
-BUCKET = 6 << 20  # Bytes for three processes, from the cost model in docs/distributed.md.
+BUCKET = 6 << 20  # Bytes for three processes, from "What a step costs" in docs/distributed.md.
 WIDE = int((BUCKET / 8) ** 0.5) + 1
 
 
