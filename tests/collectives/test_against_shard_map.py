@@ -51,6 +51,7 @@ def measure(lib, name, axes, options, layout_in, layout_out):
 
 def with_jax():
     import jax
+    from jax.sharding import PartitionSpec
 
     def collective(name, axes, options):
         spelling = {"split_dim": "split_axis", "concat_dim": "concat_axis"}
@@ -59,8 +60,8 @@ def with_jax():
         return lambda x: getattr(jax.lax, name)(x, axes, **options)
 
     def shard_map(f, layout_in, layout_out):
-        spec = lambda layout: jax.P(*[axes or None for axes in layout])
-        specs = {"in_specs": (jax.P(), spec(layout_in)), "out_specs": spec(layout_out)}
+        spec = lambda layout: PartitionSpec(*[axes or None for axes in layout])
+        specs = {"in_specs": (PartitionSpec(), spec(layout_in)), "out_specs": spec(layout_out)}
         return jax.jit(jax.shard_map(f, mesh=mesh, check_vma=False, **specs))
 
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), list(SHAPE.values())), tuple(SHAPE))
