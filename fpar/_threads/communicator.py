@@ -134,7 +134,7 @@ class ThreadCommunicator(BackendCommunicator):
             raise RuntimeError(
                 f"{signature.action}: backward reached this collective outside the call that "
                 "made it, where it cannot meet the other lanes. Pass what you differentiate as "
-                "an argument of the map, or take the gradient inside it."
+                "an argument of that call, or take the gradient inside its function."
             )
         return lane
 
@@ -223,7 +223,7 @@ def _forbid_backward_in_lanes(results: list[Columns], action: str, call: Call) -
             raise RuntimeError(
                 f"{action}: a lane ran backward through this collective, but its input depends on "
                 "tensors of the caller's that require grad, and both cannot differentiate it. "
-                "Use torch.func.grad in the lane, or fpar.grad_and_value, or call the map under "
+                "Use torch.func.grad in the lane, or fpar.grad_and_value, or make the call under "
                 "torch.no_grad() and enable grad in the lane."
             )
 
