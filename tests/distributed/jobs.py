@@ -6,7 +6,9 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,16 +20,19 @@ from tests.pages import ROOT
 def run_pytest(launch, args, processes):
     """Run the same tests in each process of a job. The others report only their failures."""
     args = [*args, "-p", "no:cacheprovider"]
-    reports = launch(_run_pytest, args, processes=processes)
+    with tempfile.TemporaryDirectory() as folder:
+        reports = launch(_run_pytest, args, Path(folder), processes=processes)
     for rank, (status, output) in enumerate(reports):
         if status and output:
             print(f"\nIn process {rank}:\n{output}")
     return max(status for status, _ in reports)
 
 
-def _run_pytest(args):
-    output = io.StringIO()
-    if fpar.distributed.process_index() == 0:
+def _run_pytest(args, folder):
+    rank, output = fpar.distributed.process_index(), io.StringIO()
+    # Runs of pytest that share the default folder can fail when they clean it up at the same time.
+    args = [*args, f"--basetemp={folder / str(rank)}"]
+    if rank == 0:
         return int(pytest.main(args)), ""
     with contextlib.redirect_stdout(output):
         return int(pytest.main(args)), output.getvalue()

@@ -87,7 +87,8 @@ def run_tests(site=None):
         shutil.copy(ROOT / "pyproject.toml", tree)
         if site:
             (tree / site[0].path.relative_to(ROOT)).write_text(without(*site), encoding="utf-8")
-        command = [sys.executable, "-m", "pytest", "--backend=sim", "-xq", "--tb=no", *TESTS]
+        options = ["--backend=sim", "-xq", "--tb=no", f"--basetemp={tree / 'tmp'}"]
+        command = [sys.executable, "-m", "pytest", *options, *TESTS]
         return subprocess.run(command, cwd=tree, capture_output=True, text=True, timeout=300)
 
 
