@@ -1,7 +1,8 @@
 """Keep `torch.compiler.is_compiling()` false in the other lanes while one lane compiles.
 
-torch has one flag for the process. Libraries that see it set take paths that are meant for the
-compiler, and some of those are not thread-safe.
+Older versions of torch have one flag for the process. Libraries that see it set take paths that are
+meant for the compiler, and some of those are not thread-safe. torch 2.16 keeps this state for each
+thread and has no such flag, so nothing is patched there.
 """
 
 from __future__ import annotations
@@ -33,7 +34,10 @@ class _ThreadFlag:
 @contextlib.contextmanager
 def for_this_thread() -> Iterator[None]:
     """Set the flag for this thread alone. The caller must hold Dynamo's lock."""
-    before, _compiler[_FLAG] = _compiler.get(_FLAG, False), _ThreadFlag()
+    if _FLAG not in _compiler:
+        yield
+        return
+    before, _compiler[_FLAG] = _compiler[_FLAG], _ThreadFlag()
     try:
         yield
     finally:
@@ -42,6 +46,8 @@ def for_this_thread() -> Iterator[None]:
 
 def install() -> None:
     """Keep Dynamo from setting the flag to a plain `True`. In torch 2.11 it does not set it."""
+    if _FLAG not in _compiler:
+        return
     original = _compiler["_compile_session_context"]
     _compiler["_compile_session_context"] = lambda: (
         contextlib.nullcontext() if isinstance(_compiler[_FLAG], _ThreadFlag) else original()
