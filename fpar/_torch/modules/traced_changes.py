@@ -79,8 +79,11 @@ def _changes(context: ComptimeContext) -> _Changes:
 
 def _is_restored(owner: Any, name: str, value: Any) -> bool:
     """Return whether the attribute has been set to the very constant that it really has."""
+    from torch._dynamo.variables import ConstantVariable
+
     real = getattr(vars(owner).get("value"), "__dict__", {})
-    return name in real and type(value).__name__ == "ConstantVariable" and value.value is real[name]
+    # `isinstance` would make Dynamo evaluate a lazy variable, and guard on it.
+    return name in real and issubclass(type(value), ConstantVariable) and value.value is real[name]
 
 
 def _resolved(items: Any) -> list[int]:
