@@ -186,7 +186,9 @@ def _call(fn: Callable[..., T], args: tuple[Any, ...]) -> T:
 
 
 def _autograd_is_off() -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradOther)
+    """Return whether anything but inference mode, which Dynamo leaves to trace, skips autograd."""
+    excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradOther)
+    return excluded and not torch.is_inference_mode_enabled()
 
 
 def _is_fpars_own(frame: Any) -> bool:

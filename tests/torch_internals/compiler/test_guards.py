@@ -184,3 +184,17 @@ def test_a_module_that_writes_to_its_input_does_not_break_a_full_graph(graphs):
     model, x = nn.ReLU(inplace=True), randn(9, 3)
     fn = torch.compile(lambda p, x: functional_call(model, p, x), backend="eager", fullgraph=True)
     same(fpar.data_parallel(fn, {}, x, CPUS), x.relu())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_call_without_gradients_compiles_and_a_later_one_has_them(graphs, mode):
+    model, x = nn.Linear(3, 2).double(), randn(7, 3)
+    params = dict(model.named_parameters())
+    run = lambda: fpar.data_parallel(
+        lambda p, x: functional_call(model, p, x).sin(), params, x, CPUS, compile=True
+    )
+    with mode():
+        same(run(), model(x).sin())
+    assert graphs
+    weight_grad = lambda y: torch.autograd.grad(y.sum(), model.weight)
+    same(weight_grad(run()), weight_grad(model(x).sin()))
