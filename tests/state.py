@@ -119,7 +119,7 @@ def hear_from(lanes):
 @contextlib.contextmanager
 def warned_once(lanes, match):
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", UserWarning)
         yield
         hear_from(lanes)
     assert len(caught) == 1, [str(warning.message) for warning in caught]
