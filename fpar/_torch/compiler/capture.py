@@ -186,7 +186,10 @@ def _call(fn: Callable[..., T], args: tuple[Any, ...]) -> T:
 
 
 def _autograd_is_off() -> bool:
-    """Return whether anything but inference mode, which Dynamo leaves to trace, skips autograd."""
+    """Return whether this thread's ops skip autograd.
+
+    Inference mode does not count, because Dynamo turns that mode off while it traces.
+    """
     excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradOther)
     return excluded and not torch.is_inference_mode_enabled()
 
